@@ -26,7 +26,7 @@ def _(size: int, is_batched: Any, flags: Array) -> tuple[Array, bool]:
 
 
 def update_if(flag: Any, update: Callable[[], Carry], current: Carry) -> Carry:
-    """`update()` if `flag` else `current`, skipping the work when no member needs it."""
+    """`update()` if `flag` else `current`. It skips work that no member needs."""
     if isinstance(flag, bool):
         return update() if flag else current
     masked = lambda: where(flag, update(), current)

@@ -59,19 +59,19 @@ def as_count(name: str, x: Any, least: int) -> int:
     return round(number)
 
 
-def _is_number_list(x: Any) -> bool:
+def is_number_list(x: Any) -> bool:
     def is_entry(item: Any) -> bool:
         is_scalar = eqx.is_array(item) and item.ndim == 0
-        return isinstance(item, numbers.Number) or is_scalar or _is_number_list(item)
+        return isinstance(item, numbers.Number) or is_scalar or is_number_list(item)
 
     return isinstance(x, list) and len(x) > 0 and all(map(is_entry, x))
 
 
 def _as_floats(tree: PyTree) -> PyTree:
-    """Inside an Equinox module only float arrays are parameters; outside, any number."""
+    """In an Equinox module only float arrays are parameters; outside, any number."""
 
     def convert(x: Any) -> Any:
-        if _is_number_list(x):
+        if is_number_list(x):
             kinds = [leaf for leaf in jax.tree.leaves(x) if eqx.is_inexact_array(leaf)]
             x = as_array(
                 x, np.result_type(*kinds) if kinds and not is_traced(x) else None
@@ -83,7 +83,7 @@ def _as_floats(tree: PyTree) -> PyTree:
             return _Untyped(x)
         return x
 
-    is_leaf = lambda x: isinstance(x, eqx.Module) or _is_number_list(x)
+    is_leaf = lambda x: isinstance(x, eqx.Module) or is_number_list(x)
     return jax.tree.map(convert, tree, is_leaf=is_leaf)
 
 

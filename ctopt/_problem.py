@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ._tree import Scalar, cast_like
+from ._tree import Scalar, cast_like, full_precision
 
 COMPLEX_PARAMETERS = (
     "Complex parameters are not supported. Give their real and imaginary parts as "
@@ -18,7 +19,7 @@ COMPLEX_PARAMETERS = (
 )
 
 
-class AbstractProblem(eqx.Module):
+class AbstractProblem(abc.ABC):
     @abc.abstractmethod
     def gradient(self, w: PyTree[Array]) -> PyTree[Array]:
         """The field that a flow descends."""
@@ -39,8 +40,7 @@ Problem = AbstractProblem | Callable[[Any], Any]
 @contextlib.contextmanager
 def _calling_user_code() -> Iterator[None]:
     try:
-        # GPUs otherwise multiply float32 matrices with errors near 1e-3.
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             yield
     except (
         jax.errors.TracerArrayConversionError,
@@ -62,6 +62,9 @@ def _scalar(result: Any) -> Scalar:
     return result if eqx.is_inexact_array(result) else jnp.asarray(result, float)
 
 
+# No Equinox module, since one is made at each call, and that would take 25 µs.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Objective(AbstractProblem):
     f: Callable[[Any], Any]
 
@@ -78,7 +81,7 @@ class Objective(AbstractProblem):
         return True
 
 
-class Operator(AbstractProblem):
+class Operator(eqx.Module, AbstractProblem):
     """A field `F(w)` in the gradient's place. Its Jacobian need not be symmetric."""
 
     F: Callable[[Any], Any]
@@ -101,7 +104,7 @@ class Operator(AbstractProblem):
         return None
 
 
-class Game(AbstractProblem):
+class Game(eqx.Module, AbstractProblem):
     """min over x, max over y of `payoff(x, y)`, with w = (x, y).
 
     Its field is (∂payoff/∂x, −∂payoff/∂y), and its value is the payoff.
@@ -125,7 +128,7 @@ class Game(AbstractProblem):
             return _scalar(self.payoff(x, y))
 
 
-class _AbstractWrapper(AbstractProblem):
+class _AbstractWrapper(eqx.Module, AbstractProblem):
     problem: eqx.AbstractVar[AbstractProblem]
 
     @property

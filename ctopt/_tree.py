@@ -2,9 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
@@ -24,6 +26,22 @@ def size_of(tree: PyTree[Array]) -> int:
 
 def bytes_of(tree: PyTree[Array]) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def signature(tree: PyTree) -> Hashable:
+    """What `jit` compiles for: everything but the arrays' values."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves)
+
+
+def full_precision() -> AbstractContextManager:
+    """GPUs otherwise multiply float32 matrices with errors near 1e-3.
+
+    A CPU is exact anyway, and asking takes it off its fast kernels.
+    """
+    if jax.default_backend() == "cpu":
+        return nullcontext()
+    return jax.default_matmul_precision("highest")
 
 
 def combine(*pairs: tuple[Any, PyTree[Array]]) -> PyTree[Array]:

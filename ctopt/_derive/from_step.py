@@ -6,7 +6,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._flow.base import AbstractFlow, State
@@ -41,7 +40,7 @@ class StepFlow(AbstractFlow):
             change = combine((1, carry[0]), (-1, y))
             return (carry, combine((1, slope), (weight / h, change))), None
 
-        rows = np.arange(count, dtype=h.dtype), np.array(weights, h.dtype)
+        rows = jnp.arange(count, dtype=h.dtype), jnp.array(weights, h.dtype)
         start = self.method.resume(f, t, h, y), zeros_like(y)
         return jax.lax.scan(accumulate, start, rows)[0][1]
 
@@ -85,13 +84,13 @@ class StepEquation(Equation):
     def latex(self) -> str:
         n = self.resolution + 1
         return (
-            rf"\dot{{Z}} = \frac{{1}}{{\gamma}} \sum_{{j=1}}^{{{n}}} \frac{{(-1)^{{j+1}}}}{{j}}"
+            rf"\gamma\dot{{Z}} = \sum_{{j=1}}^{{{n}}} \frac{{(-1)^{{j+1}}}}{{j}}"
             rf" \binom{{{n}}}{{j}} \left(\Phi^j(Z) - Z\right), \quad \delta = \gamma"
         )
 
     def __repr__(self) -> str:
         n = self.resolution + 1
         return (
-            f"Ż = (1/γ) Σ_{{j=1..{n}}} (−1)^(j+1) C({n}, j)/j (Φʲ(Z) − Z),  δ = γ, "
+            f"γŻ = Σ_{{j=1..{n}}} (−1)^(j+1) C({n}, j)/j (Φʲ(Z) − Z),  δ = γ, "
             f"where Φ is one step of {self._method.label}"
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
+from typing import Any
 
 import sympy
 
@@ -24,7 +25,7 @@ def _superscript(n: int) -> str:
     return str(n).translate(str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹"))
 
 
-def _plain(scalar: sympy.Expr) -> str:
+def _plain(scalar: Any) -> str:
     greek = {
         s: sympy.Symbol(sympy.pretty(s, use_unicode=True)) for s in scalar.free_symbols
     }
@@ -81,10 +82,11 @@ def _side(entries: list[tuple[sympy.Expr, Term]], style: Style) -> str:
     return text or "0"
 
 
-def _in_one_minus(coefficient: sympy.Expr) -> sympy.Expr:
+def _in_one_minus(coefficient: Any) -> sympy.Expr:
     """Factor, writing μ − 1 as −(1 − μ)."""
     number, factors = sympy.S.One, []
-    for factor in sympy.Mul.make_args(sympy.factor(coefficient)):
+    coefficient = sympy.factor(coefficient)
+    for factor in coefficient.as_ordered_factors():
         base, power = factor.as_base_exp()
         if base.is_Add and power.is_Integer and base.as_coeff_Add()[0] < 0:
             number, factor = number * (-1) ** power, (-base) ** power

@@ -19,7 +19,7 @@ step = sympy.Dummy("step", positive=True)
 k = sympy.Dummy("k", positive=True)
 
 
-def _rational(x: float, eps: float) -> sympy.Rational:
+def _rational(x: float, eps: float) -> sympy.Expr:
     """The simplest fraction within rounding of x, so that 1 − 0.9 is 1/10."""
     for digits in range(1, 19):
         guess = Fraction(x).limit_denominator(10**digits)
@@ -99,7 +99,7 @@ def _interpret(jaxpr: Any, inputs: list[Any], grad: Callable | None) -> list[Any
     read = lambda v: exact(v.val) if isinstance(v, Literal) else values[v]
     for equation in jaxpr.eqns:
         name, arguments = equation.primitive.name, list(map(read, equation.invars))
-        if grad and equation.params.get("name") == _gradient.__name__:
+        if grad and equation.params.get("name") == "_gradient":
             results = [grad(*arguments)]
         elif name == "jit":
             results = _interpret(

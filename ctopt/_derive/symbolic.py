@@ -68,7 +68,7 @@ class SymbolicEquation(Equation):
         return found - {scalars.step, scalars.k}
 
     @property
-    def terms(self) -> dict[tuple[int, str], sympy.Expr]:
+    def terms(self) -> dict[tuple[int, str], Any]:
         """From (power of δ, term) to its coefficient, with all terms on the left."""
         plain = {t: sympy.Symbol("t")}
         return {
@@ -141,7 +141,7 @@ class SymbolicEquation(Equation):
         offset, starts_at_zero = 0, True
         if not self.is_singular:
             sizes = self.root, self.order, self.resolution, settled
-            starts = expand.start(*self._tableaus, *sizes)
+            starts = expand.start(self._tableaus[0], self._tableau, *sizes)
         elif self.resolution == 0:
             offset = 1e-9  # Only to keep 1/t finite.
         else:

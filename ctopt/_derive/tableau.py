@@ -132,7 +132,7 @@ def _recurrence(method: Method, depth: int) -> tuple[Any, Callable]:
 
 
 def record(method: Method, depth: int, *, first: bool = False) -> Tableau:
-    """The tableau of a general step, or of the first. Implicit steps hold to `depth`."""
+    """The tableau of a later step or the first. An implicit one holds to `depth`."""
     points: list[Node] = []
 
     def grad(point: Node) -> Node:

@@ -77,7 +77,7 @@ class GradientFlow(AbstractFlow):
 def as_flow(flow: Any) -> AbstractFlow:
     if not isinstance(flow, AbstractFlow):
         raise TypeError(
-            "`flow` must be a flow such as `ctopt.GradientFlow()` or `ctopt.ISHD(1.0)`, "
-            f"but it is {eqx.tree_pformat(flow)}. To run a method, use `iterate`."
+            "`flow` must be a flow such as `ctopt.ISHD(1.0)`, but it is "
+            f"{eqx.tree_pformat(flow)}. To run a method, use `iterate`."
         )
     return flow

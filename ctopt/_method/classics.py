@@ -68,7 +68,7 @@ def extragradient() -> Method:
 
 
 def proximal_point() -> Method:
-    """x⁺ = x − s·g(x⁺), solved to rounding by Newton's method. It counts no gradients."""
+    """x⁺ = x − s·g(x⁺), solved to rounding by Newton's method (Martinet 1970)."""
     return Method(GradientFlow(), diffrax.ImplicitEuler(), name="proximal point")
 
 
@@ -84,7 +84,7 @@ class _IGAHD(eqx.Module):
 
 
 def igahd(beta: Any, alpha: Any = 3.0) -> Method:
-    """Inertial gradient with Hessian damping (Attouch et al. 2022). Two gradients a step.
+    """Inertia with Hessian damping (Attouch et al. 2022). Two gradients a step.
 
     y = x + (1 − α/n)(x − x⁻) − β√s(g(x) − g(x⁻)) − (β√s/n)g(x⁻), x⁺ = y − s·g(y),
     where n counts from 1. Its theory needs α ≥ 3, s ≤ 1/L and 0 ≤ β < 2√s.

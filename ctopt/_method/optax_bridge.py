@@ -48,7 +48,7 @@ class OptaxSolver(AbstractFixedStepSolver):
         return fixed_step(y0, y1, cast_like(state, solver_state))
 
 
-def from_optax(factory: Callable[[Scalar], Any], *, name: str | None = None) -> Method:
+def from_optax(factory: Callable[[Scalar], Any], *, name: str = "") -> Method:
     """The method that runs `factory(step)`, such as `from_optax(optax.adam)`."""
     if not callable(factory):
         raise TypeError(
@@ -59,7 +59,7 @@ def from_optax(factory: Callable[[Scalar], Any], *, name: str | None = None) -> 
     return Method(GradientFlow(), OptaxSolver(factory), name=name)
 
 
-class _MissingValueFn(AbstractProblem):
+class _MissingValueFn(eqx.Module, AbstractProblem):
     label: str
 
     def gradient(self, w: PyTree[Array]) -> Any:
@@ -74,7 +74,7 @@ class _MissingValueFn(AbstractProblem):
 
 
 class MethodState(NamedTuple):
-    count: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
+    count: Int[Array, ""]
     elapsed: Scalar | None  # The sum of a schedule's steps.
     flow: State  # Without the position, which is `params`.
     solver: Any

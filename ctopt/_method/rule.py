@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._flow.base import GradientFlow
 from .._problem import memoize
-from .._solver.recurrence import AbstractRecurrence, Moment
+from .._solver.recurrence import AbstractRecurrence, Moment, computed_once, travel
 from .._tree import Vector, dtype_of
 from .method import Method
 
@@ -26,7 +26,7 @@ def _depth(update: Callable) -> int:
     if len(required) < 4 or any(p.kind == p.VAR_POSITIONAL for p in required):
         raise TypeError(
             "A rule must name its parameters: `update(grad, step, k, x, x_prev, ...)`, "
-            f"with the history newest first. This one takes {inspect.signature(update)}."
+            f"newest first. This one takes {inspect.signature(update)}."
         )
     return len(required) - 3
 
@@ -110,7 +110,7 @@ class Rule(AbstractRecurrence):
             history.append(history[-1] - (displacements[age] if is_kept else x))
         if gradients:
             # Missing history equals w₀, so its gradients equal the first.
-            g = now.grad(x)
+            g = computed_once(now.grad(x))
             gradients = g, *(old + now.first * g for old in gradients)
         show, hide = self._view(x)
         shown = list(map(show, history))
@@ -118,10 +118,13 @@ class Rule(AbstractRecurrence):
         at = lambda point: x if point is shown[0] else hide(point)
         grad = memoize(lambda point: show(now.grad(at(point))), *known)
         x_next = hide(self.update(grad, now.step, now.k, *shown))
-        return x_next, ((x_next - x, *displacements)[:-1], gradients[:-1])
+        if displacements:
+            x_next, newest = travel(x, x_next - x)
+            displacements = newest, *displacements[:-1]
+        return x_next, (displacements, gradients[:-1])
 
 
-def rule(update: Callable, *, name: str | None = None) -> Method:
+def rule(update: Callable, *, name: str = "") -> Method:
     """Turn `update(grad, step, k, x, x_prev, ...) -> next x` into a method.
 
     The parameters after `k` are the history, newest first; those with defaults are

@@ -13,7 +13,7 @@ from jaxtyping import Array, Complex, Float, PyTree
 from .._flow.base import AbstractFlow
 from .._inputs import as_count
 from .._problem import AbstractProblem
-from .._tree import Scalar, dot, scatter_like
+from .._tree import Scalar, dot, full_precision, scatter_like
 from .method import Method, as_method
 
 LATE = 10**6  # The step at which schedules are read, unless the user names one.
@@ -22,7 +22,7 @@ _GRID = 128
 _KRYLOV_SIZE = 24
 
 
-class _Mode(AbstractProblem):
+class _Mode(eqx.Module, AbstractProblem):
     """The field λz in the complex plane, as two real coordinates."""
 
     eigenvalue: Complex[Array, ""]
@@ -45,7 +45,7 @@ def _jacobian(fn: Callable[[PyTree], PyTree], point: PyTree) -> Array:
 
 
 @eqx.filter_jit
-def _step_matrices(method: Method, eigenvalues: Array, steps: Array, k: Array) -> Array:
+def _step_matrices(method: Method, eigenvalues: Any, steps: Any, k: Any) -> Array:
     def matrix(eigenvalue: Array, step: Array) -> Array:
         f, t = _Mode(eigenvalue), k * step
         carry = method.begin(f, t, step, jnp.zeros(2))
@@ -72,7 +72,7 @@ def mode_radii(
     """The spectral radius at each eigenvalue and step, which broadcast together."""
     pairs = np.broadcast_arrays(_as_eigenvalues(eigenvalues), np.asarray(steps, float))
     with jax.enable_x64(True):
-        flat = (x.ravel() for x in pairs)
+        flat = pairs[0].ravel(), pairs[1].ravel()
         matrices = np.asarray(_step_matrices(as_method(method), *flat, np.float64(k)))
     is_finite = np.isfinite(matrices).all(axis=(1, 2))
     if not is_finite.any():
@@ -125,7 +125,7 @@ def max_stable_step(method: Method, eigenvalues: Any, *, k: int = LATE) -> float
 
 
 @eqx.filter_jit
-def _flow_matrices(flow: AbstractFlow, eigenvalues: Array, t: Array) -> Array:
+def _flow_matrices(flow: AbstractFlow, eigenvalues: Any, t: Any) -> Array:
     def matrix(eigenvalue: Array) -> Array:
         f = _Mode(eigenvalue)
         return _jacobian(lambda y: flow(t, y, f), flow.init(t, jnp.zeros(2), f))
@@ -137,7 +137,7 @@ def growth_rates(flow: AbstractFlow, eigenvalues: Any, t: float) -> np.ndarray:
     """The flow's exponential growth rate at each eigenvalue."""
     with jax.enable_x64(True):
         matrices = _flow_matrices(flow, _as_eigenvalues(eigenvalues), np.float64(t))
-        return np.linalg.eigvals(matrices).real.max(axis=1)
+        return np.asarray(np.linalg.eigvals(matrices).real.max(axis=1))
 
 
 @eqx.filter_jit
@@ -165,7 +165,7 @@ def _hessenberg(problem: AbstractProblem, w: PyTree[Array]) -> Array:
         .at[0]
         .set(start / jnp.linalg.norm(start))
     )
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         return jax.lax.scan(extend, basis, jnp.arange(size))[1].T
 
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from .._flow.base import State
 from .._problem import Memoized
@@ -36,6 +36,11 @@ class Leg(NamedTuple):
     result: diffrax.RESULTS = diffrax.RESULTS.successful
 
 
+def _blank(x: Array) -> Array:
+    """What Diffrax leaves in a row that a run did not reach."""
+    return jnp.full(x.shape, jnp.inf).astype(x.dtype)
+
+
 def _as_adaptive(solver: Any) -> Any:
     if is_explicit_runge_kutta(solver) and solver.tableau.fsal:
         solver = AdaptiveRungeKutta((solver,))
@@ -51,7 +56,7 @@ class Run(eqx.Module):
     solver: Any = eqx.field(converter=_as_adaptive)
     t0: Scalar
     t1: Scalar
-    ts: Float[Array, " rows"]
+    ts: Any  # None keeps the end alone, which needs no interpolation.
     rtol: Scalar
     may_relax: Bool[Array, ""]
     patience: Scalar | None
@@ -95,18 +100,20 @@ class Run(eqx.Module):
     ) -> Leg:
         """Go on until the end, an event, a pause or a failure."""
         end = jnp.maximum(self.t1 - leg.shift, leg.clock)
-        ts = jnp.clip(self.ts - leg.shift, leg.clock, end)
         record = lambda t, y, _: self.recorder.record(t + leg.shift, t, y)
-        size = bytes_of(jax.eval_shape(record, leg.clock, leg.y, None))
-        check_fits(size * len(ts), "Give fewer `ts`")
-        # Step doubling has no dense output of its order, so it steps onto each row.
-        stops = ts if isinstance(self.solver, diffrax.HalfSolver) else None
+        saves, stops = [diffrax.SubSaveAt(t1=True)], None
+        if self.ts is not None:
+            ts = jnp.clip(self.ts - leg.shift, leg.clock, end)
+            size = bytes_of(jax.eval_shape(record, leg.clock, leg.y, None))
+            check_fits(size * len(ts), "Give fewer `ts`")
+            saves.append(diffrax.SubSaveAt(ts=ts, fn=record))
+            # Step doubling has no dense output of its order, so it steps onto each row.
+            stops = ts if isinstance(self.solver, diffrax.HalfSolver) else None
         settings = jax.lax.stop_gradient((self.rtol, leg.atol, self.patience, end))
         controller = Controller(
             *settings, self.may_relax, self.max_steps, stops, leg.control
         )
         checkpoints = int(np.clip(_CHECKPOINT_BYTES // (4 * bytes_of(leg.y)), 8, 256))
-        saves = diffrax.SubSaveAt(ts=ts, fn=record), diffrax.SubSaveAt(t1=True)
         solution: Any = diffrax.diffeqsolve(
             self.terms,
             self.solver,
@@ -124,20 +131,22 @@ class Run(eqx.Module):
             progress_meter=progress_meter(progress),
             solver_state=solver_state,
         )
-        (times, clock), (rows, y) = solution.ts, solution.ys
-        filled = jnp.isfinite(times)
-        if leg.filled is not None:
-            rows = jax.vmap(where)(leg.filled, leg.rows, rows)
-            filled |= leg.filled
+        clock, y = row((solution.ts[0], solution.ys[0]), 0)
+        if self.ts is None:
+            rows = jax.tree.map(lambda x: x[None], record(clock, y, None))
+            rows, filled = where(clock == end, rows, jax.tree.map(_blank, rows)), None
+        else:
+            rows, filled = solution.ys[1], jnp.isfinite(solution.ts[1])
+            if leg.filled is not None:
+                rows = jax.vmap(where)(leg.filled, leg.rows, rows)
+                filled |= leg.filled
         result = solution.result
         if event is not None:
             # The bisection's last bracket is good even where noise keeps it going.
             found = diffrax.RESULTS.event_occurred
             result = diffrax.RESULTS.where(solution.event_mask, found, result)
-        # Diffrax turns time around when the span is empty.
-        clock = jnp.where(end > leg.clock, clock[0], leg.clock)
         control = solution.controller_state
-        return Leg(clock, leg.shift, row(y, 0), control, leg.atol, rows, filled, result)
+        return Leg(clock, leg.shift, y, control, leg.atol, rows, filled, result)
 
     def gradients(self, leg: Leg) -> Array | None:
         """The gradients spent so far, or None if a search decides that."""

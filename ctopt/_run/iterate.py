@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .._compile import compiled
 from .._control import any_member
 from .._inputs import as_count, as_scalar, as_start
 from .._method.method import Carry, Method, as_method
@@ -71,7 +72,7 @@ class March(eqx.Module):
         message = (
             "The iterates diverged"
             + (", or an implicit equation went unsolved," if is_implicit else "")
-            + " by step {k} (t = {t:g}). Lower the `step`; `ctopt.max_stable_step` gives "
+            + " by step {k} (t = {t:g}). Lower the `step`; `max_stable_step` gives "
             "the limit. If no step works, the gradient is NaN along the path."
         )
         diverged = has_diverged(self.problem, self.position(carry), w0)
@@ -87,7 +88,7 @@ def step_checks(step: Any, t0: Any) -> dict[str, Any]:
     )
 
 
-@eqx.filter_jit
+@compiled
 def _iterate(
     method: Method,
     recorder: Recorder,

@@ -42,7 +42,7 @@ def _descend(
     march: March,
     w0: PyTree[Array],
     tol: Scalar,
-    limit: Array,
+    limit: Any,
     checks: dict[str, Any],
     progress: bool,
     resumed: tuple[Array, Carry],
@@ -136,7 +136,7 @@ def minimize(
     problem, w0, _ = as_start(f, w0)
     dtype, max_steps = dtype_of(w0), as_count("max_steps", max_steps, 0)
     tol = _default_tolerance(problem, w0) if tol is None else as_positive("tol", tol)
-    tol, zero = as_scalar("tol", tol, dtype), np.zeros((), dtype)
+    tol, zero = as_scalar("tol", tol, dtype), as_scalar("t0", 0, dtype)
 
     def run(step: Any, limit: int, resumed: Any, show: bool = False) -> Any:
         march = March(method, problem, zero, as_scalar("step", step, dtype))

@@ -1,8 +1,8 @@
 """How a run ended, and the error that says so."""
 
+import dataclasses
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,20 +26,22 @@ INVALID, DIVERGED, STALLED, OUT_OF_STEPS = (
 Faults = dict[tuple[str, str], Any]
 
 
-class Outcome(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outcome:
     code: Int[Array, ""]  # 0, or one more than the index of the first fault.
     t: Scalar
     k: Int[Array, ""]
-    faults: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    faults: tuple[tuple[str, str], ...] = dataclasses.field(metadata={"static": True})
 
     def describe(self) -> tuple[str, str]:
         """The status and message of the first member that failed."""
+        if not np.asarray(self.code).any():
+            return "finished", ""
         code, t, k = (
             np.ravel(x) for x in np.broadcast_arrays(self.code, self.t, self.k)
         )
         member = np.argmax(code != 0)
-        if code[member] == 0:
-            return "finished", ""
         status, message = self.faults[code[member] - 1]
         return status, message.format(t=t[member], k=k[member])
 
@@ -140,6 +142,6 @@ def check_fits(num_bytes: int, remedy: str) -> None:
     limit = 0.8 * (on_device or psutil.virtual_memory().total)
     if num_bytes > limit:
         raise ValueError(
-            f"The saved rows would take {num_bytes / 1e9:.3g} GB, and there is room for "
-            f"{limit / 1e9:.3g} GB. {remedy}, or pass `save` to keep less of each row."
+            f"The saved rows would take {num_bytes / 1e9:.3g} GB, but only "
+            f"{limit / 1e9:.3g} GB fit. {remedy}, or pass `save` to keep less of a row."
         )

@@ -19,7 +19,7 @@ MOST_RESTARTS = 511
 
 
 def _signal(run: Run, rule: str, t: Scalar, y: State) -> Scalar:
-    """Zero at rest, negative once the flow moves, and positive when a restart is due."""
+    """Zero at rest, negative once the flow moves, positive when a restart is due."""
     flow, problem = run.recorder.flow, run.recorder.problem
     if rule == "speed":
         velocity = lambda t, y: flow.velocity(t, y, problem)

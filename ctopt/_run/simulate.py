@@ -4,136 +4,32 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from diffrax import RESULTS
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
 from .._flow.base import AbstractFlow, AbstractInertialFlow, as_flow
-from .._inputs import as_array, as_count, as_scalar, as_start, is_traced, is_transformed
+from .._inputs import as_array, as_count, as_scalar, as_start, is_traced
 from .._problem import Problem
 from .._solver.base import as_solver
 from .._solver.chebyshev import Chebyshev
 from .._solver.extrapolated import check_restart
 from .._solver.rodas import Rodas4
-from .._solver.runge_kutta import AdaptiveRungeKutta
 from .._tree import Scalar, bytes_of, dtype_of, size_of
-from .adaptive import Leg, Run
-from .outcome import (
-    DIVERGED,
-    INVALID,
-    OUT_OF_STEPS,
-    STALLED,
-    has_diverged,
-    has_grown,
-    judge,
-    require,
-    start_faults,
-)
-from .restart import MOST_RESTARTS, run_with_restarts
+from .outcome import require
+from .solve import DOPRI8_BELOW, PAUSED, Options, solve
 from .trajectory import Recorder, Trajectory, conclude
 
 _DEFAULT_RTOL = {4: 1e-5, 8: 1e-9}  # By bytes per number.
-_DOPRI8_BELOW = 2e-7
+_UNREACHABLE = {
+    4: "`rtol` and `atol` ask for more than float32 can give, 1.2e-7. Use float64: "
+    "`jax.config.update('jax_enable_x64', True)`, and a float64 `w0`.",
+    8: "`rtol` and `atol` ask for more than even float64 can give, 2.2e-16.",
+}
 _LARGEST_DENSE = 400
 _PATIENCE = 15
 _DEFAULT_ROWS, _DEFAULT_ROW_BYTES = 201, 2**27
-_PAUSED = "paused"
-
-
-def _explicit(choices: str, rtol: Scalar) -> AdaptiveRungeKutta:
-    if choices == "either":  # Chosen as it runs, so no tolerance recompiles.
-        is_tight = (rtol < _DOPRI8_BELOW).astype("int32")
-        return AdaptiveRungeKutta((diffrax.Tsit5(), diffrax.Dopri8()), is_tight)
-    return AdaptiveRungeKutta((getattr(diffrax, choices)(),))
-
-
-@eqx.filter_jit
-def _simulate(
-    recorder: Recorder,
-    w0: PyTree[Array],
-    v0: PyTree[Array],
-    numbers: Float[Array, "6"],
-    ts: Float[Array, " rows"] | int,
-    checks: dict[str, Any],
-    solver: diffrax.AbstractSolver | str,
-    options: tuple[str | None, int, Any, bool, bool],
-    resumed: Leg | None = None,
-) -> tuple[dict[str, Any], Leg | None]:
-    t0, t1, rtol, atol, may_relax, patience = numbers
-    restart, max_steps, adjoint, progress, may_pause = options
-    flow, problem = recorder.flow, recorder.problem
-    # Diffrax would raise on what `checks` report through `ok`.
-    t1 = jnp.where(t1 >= t0, t1, t0)
-    ts = jnp.linspace(t0, t1, ts) if isinstance(ts, int) else ts
-    rising = jax.lax.cummax(ts) if checks else ts
-    solver = _explicit(solver, rtol) if isinstance(solver, str) else solver
-    patience = patience if may_pause else None
-    run = Run(
-        recorder,
-        solver,
-        t0,
-        t1,
-        rising,
-        rtol,
-        may_relax > 0,
-        patience,
-        max_steps,
-        adjoint,
-    )
-    leg, solver_state, slope_is_finite = run.start(w0, v0, atol)
-    path: dict[str, Any] = {"ts": ts}
-    if restart is not None:
-        leg, times = run_with_restarts(run, leg, restart, progress)
-        latest = jnp.max(jnp.where(times[None] < ts[:, None], times[None], t0), axis=1)
-        path |= {"restart_times": times, "_clocks": ts - (latest - t0)}
-    elif resumed is not None:
-        control = resumed.control._replace(misfit=0 * t0)
-        leg = run.advance(resumed._replace(control=control), progress=progress)
-    else:
-        leg = run.advance(leg, solver_state, progress=progress)
-
-    w, stopped = flow.position(leg.y), ~diffrax.is_successful(leg.result)
-    halted = leg.result == RESULTS.max_steps_reached
-    invalid = start_faults(checks, flow, problem, w0, v0, t0, t1)
-    invalid[INVALID, "The gradient is NaN or infinite at w0."] = ~slope_is_finite
-    faults = invalid | {
-        (_PAUSED, ""): halted & (leg.control.steps < max_steps),
-        (
-            DIVERGED,
-            "The flow diverged by t = {t:g}. Check the signs of the coefficients, and "
-            "that the objective is bounded below.",
-        ): has_diverged(problem, w, w0) | (stopped & has_grown(w, w0, 100)),
-        (
-            OUT_OF_STEPS,
-            "The run used up `max_steps` ({k}) at t = {t:g}. If the flow is stiff, pass "
-            "`solver=ctopt.Chebyshev()` or `ctopt.Rodas4()`. If the objective has "
-            "kinks, loosen `rtol`. Otherwise raise `max_steps`.",
-        ): halted,
-        (
-            OUT_OF_STEPS,
-            f"The run used up its {MOST_RESTARTS} restarts at t = {{t:g}}. Go on from "
-            "its `w` in another call.",
-        ): leg.result == RESULTS.event_occurred,
-        (
-            STALLED,
-            "The step size fell to nothing at t = {t:g}. The flow may blow up there or "
-            "leave the objective's domain; if not, loosen `rtol` or use float64.",
-        ): stopped,
-    }
-    t = jnp.where(judge(invalid, t0, 0).code == 0, leg.shift + leg.clock, t0)
-    outcome = judge(faults, t, leg.control.steps)
-    path |= {
-        "ok": outcome.code == 0,
-        "num_grads": run.gradients(leg),
-        "rtol": rtol * leg.control.slack,
-        "_rows": leg.rows,
-        "_last": leg.y,
-        "_outcome": outcome,
-    }
-    return path, leg._replace(y=None, rows=None) if may_pause else None
 
 
 def _tolerances(rtol: Any, atol: Any, dtype: Any, order: Any) -> tuple[Any, Any, dict]:
@@ -142,27 +38,17 @@ def _tolerances(rtol: Any, atol: Any, dtype: Any, order: Any) -> tuple[Any, Any,
     default = max(_DEFAULT_RTOL[dtype.itemsize], 1e-5 / 100 ** (order - 1))
     if rtol is None and atol is None:
         return default, np.nan, {}
-    given = [
-        as_scalar(n, x, float)
-        for n, x in [("rtol", rtol), ("atol", atol)]
-        if x is not None
-    ]
-    first, last = given[0], given[-1]
-    eps = np.finfo(dtype).eps
-    remedy = (
-        "Use float64, with `jax.config.update('jax_enable_x64', True)` and a float64 w0."
-        if dtype.itemsize == 4
-        else "Even float64 cannot; loosen it."
-    )
+    relative: Any = as_scalar("rtol", rtol, float) if rtol is not None else None
+    absolute = relative if atol is None else as_scalar("atol", atol, float)
+    if relative is None:
+        relative = (jnp if is_traced(absolute) else np).minimum(absolute, default)
+    limits = np.finfo(dtype)
+    is_reachable = (relative >= limits.eps) | (absolute >= limits.eps)
     checks = {
-        "`rtol` and `atol` must not be negative or NaN.": (first >= 0) & (last >= 0),
-        f"`rtol` and `atol` ask for more than {dtype} can give, {eps:.1e}. {remedy}": (
-            (first >= eps) | (last >= eps)
-        ),
+        "`rtol` and `atol` must be 0 or more.": (relative >= 0) & (absolute >= 0),
+        _UNREACHABLE[dtype.itemsize]: is_reachable,
     }
-    if rtol is None:
-        first = (jnp if is_traced(first) else np).minimum(first, default)
-    return first, np.nan if atol is None else last + np.finfo(dtype).tiny, checks
+    return relative, np.nan if atol is None else absolute + limits.tiny, checks
 
 
 def _times(
@@ -181,6 +67,8 @@ def _times(
     ts = as_array(ts, t0.dtype)
     if ts.ndim != 1 or len(ts) == 0:
         raise ValueError(f"`ts` must be a list of times, but its shape is {ts.shape}.")
+    if len(ts) == 1 and not is_traced((ts, t1)) and ts[0] == t1:
+        return 1, checks
     # `0.1 * arange(4)` ends a rounding error past 0.3.
     margin = 4 * np.finfo(np.float32).eps * (abs(t0) + abs(t1))
     return ts, checks | {
@@ -240,48 +128,45 @@ def simulate(
     ts, time_checks = _times(ts, t0, t1, w0, save is not None)
     checks = require(time_checks | tolerance_checks)
     recorder = Recorder(flow, problem, save)
-    options = restart, as_count("max_steps", max_steps, 1), adjoint, progress
+    max_steps = as_count("max_steps", max_steps, 1)
+    numbers = t0, t1, rtol, atol, may_relax
+    has_tracers = is_traced(numbers)
 
-    def launch(solver: Any, patience: float, resumed: Leg | None = None) -> Any:
-        numbers = as_array([t0, t1, rtol, atol, may_relax, patience], dtype)
-        settings = *options, patience > 0
-        return _simulate(
-            recorder, w0, v0, numbers, ts, checks, solver, settings, resumed
-        )
+    def launch(solver: Any, patience: int = 0, paused: Any = None) -> dict[str, Any]:
+        packed = (jnp if has_tracers else np).array([*numbers, patience], dtype)
+        options = Options(restart, max_steps, adjoint, progress, patience > 0)
+        return solve(recorder, w0, v0, packed, ts, checks, solver, options, paused)
 
     if solver is not None:
-        path, used = launch(solver, 0)[0], type(solver).__name__
+        path = launch(solver) | {"solver": type(solver).__name__}
     else:
-        tight = (
-            None if is_traced(rtol) else rtol < _DOPRI8_BELOW and dtype.itemsize == 8
-        )
-        explicit = "Dopri8" if tight else "Tsit5"
-        path = None
-        if not (restart or is_transformed((recorder, w0, v0, t0, t1, ts, rtol, atol))):
-            choices = "either" if dtype.itemsize == 8 else explicit
-            path, used = _switching(launch, choices, explicit)
-        if path is None:
-            path, used = launch(explicit, 0)[0], explicit
+        is_double, path = dtype.itemsize == 8, None
+        is_tight = is_double and not is_traced(rtol) and rtol < DOPRI8_BELOW
+        name = "Dopri8" if is_tight else "Tsit5"
+        if not (restart or has_tracers or is_traced((recorder, w0, v0, ts))):
+            path = _switching(launch, "either" if is_double else name, name)
+        path = path or launch(name) | {"solver": name}
+    del path["standing"]
     if restart is not None and not is_traced(path["restart_times"]):
         times = np.asarray(path["restart_times"])
-        path["restart_times"] = jnp.asarray(times[np.isfinite(times)])
-    return conclude(path | {"solver": used}, recorder, throw)
+        path["restart_times"] = jax.device_put(times[np.isfinite(times)])
+    return conclude(path, recorder, throw)
 
 
-def _switching(launch: Callable, choices: str, name: str) -> tuple[Any, str]:
+def _switching(launch: Callable, explicit: str, name: str) -> dict[str, Any] | None:
     """Run explicitly, and change solver at each pause. A stiff one compiles on need."""
     patience, used = _PATIENCE, [name]
-    path, leg = launch(choices, patience)
-    if is_traced(path["ok"]):  # A function closed over a tracer, so no pause is seen.
-        return None, name
-    while path["_outcome"].describe()[0] == _PAUSED:
-        leg = leg._replace(y=path["_last"], rows=path["_rows"])
+    path = launch(explicit, patience)
+    if is_traced(path["ok"]):  # Under a transformation, no pause can be seen.
+        return None
+    while path["_outcome"].describe()[0] == PAUSED:
+        paused = {key: path[key] for key in ("standing", "_last", "_rows")}
         if used[-1] == name:
-            solver = Rodas4() if size_of(leg.y) <= _LARGEST_DENSE else Chebyshev()
+            is_small = size_of(path["_last"]) <= _LARGEST_DENSE
+            solver, patience = Rodas4() if is_small else Chebyshev(), 8 * patience
             used.append(type(solver).__name__)
-            path, leg = launch(solver, 8 * patience, leg)
         else:
-            patience *= 8
+            solver = explicit
             used.append(name)
-            path, leg = launch(choices, patience, leg)
-    return path, ", ".join(used)
+        path = launch(solver, patience, paused)
+    return path | {"solver": ", ".join(used)}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from .._compile import join, split
 from .._flow.base import AbstractFlow, State
 from .._inputs import is_traced
 from .._problem import AbstractProblem, OfModel
@@ -21,7 +22,7 @@ def as_model(problem: AbstractProblem, w: PyTree[Array]) -> PyTree:
     return eqx.combine(w, problem.rest) if isinstance(problem, OfModel) else w
 
 
-class Recorder(eqx.Module):
+class Recorder(NamedTuple):
     """What is kept of a state: all of it, or the user's `save(t, w, v)`."""
 
     flow: AbstractFlow
@@ -44,10 +45,33 @@ class Recorder(eqx.Module):
         return {name: read() for name, read in readers.items() if only in (None, name)}
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Shared:
+    """Hides constant data from `vmap`, which would copy it for each member."""
+
+    array: Array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Shared) and other.array is self.array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+
+def _shared(tree: PyTree) -> PyTree:
+    is_data = lambda x: eqx.is_array(x) and x.size > 16 and not is_traced(x)
+    return jax.tree.map(lambda x: _Shared(x) if is_data(x) else x, tree)
+
+
+def _unshared(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.array if isinstance(x, _Shared) else x, tree)
+
+
 @eqx.filter_jit
 def _read(name: str, reader: Callable, clocks: Array, rows: State) -> PyTree[Array]:
     if clocks.ndim > 1:
         return eqx.filter_vmap(_read)(name, reader, clocks, rows)
+    reader = _unshared(reader)
     only = (name,) if isinstance(reader, Recorder) else ()
     read = lambda pair: reader(*pair, *only)[name]
     # In batches, so that the objective's temporaries stay small.
@@ -78,19 +102,17 @@ class Trajectory:
     restart_times: Float[Array, " restarts"] | None = None
     _clocks: Float[Array, " rows"] | None = None
     _reader: Callable | None = None
+    _is_shared: bool = False
     _success: str = "finished"
 
     @property
     def w(self) -> PyTree:
         """The point at which the run ended."""
-        return as_model(
-            self._recorder.problem, self._recorder.flow.position(self._last)
-        )
+        return self._position(self._last)
 
     @property
     def ws(self) -> PyTree:
-        positions = self._recorder.flow.position(self._states())
-        return as_model(self._recorder.problem, positions)
+        return self._position(self._states())
 
     @property
     def vs(self) -> PyTree[Array]:
@@ -127,6 +149,15 @@ class Trajectory:
         """What went wrong and what to change, or an empty string."""
         return self._outcome.describe()[1]
 
+    @property
+    def _bound(self) -> Recorder:
+        return _unshared(self._recorder) if self._is_shared else self._recorder
+
+    def _position(self, y: State) -> PyTree:
+        flow, problem, _ = self._bound
+        # Through the class, as binding a module's method costs more than a small run.
+        return as_model(problem, type(flow).position(flow, y))
+
     def _states(self) -> State:
         if self._recorder.save is not None:
             raise ValueError(
@@ -143,16 +174,11 @@ class Trajectory:
         return f"Trajectory({status}, {self.ts.shape[-1]} rows, {self.solver})"
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
-        leaves, structure = jax.tree.flatten(tuple(vars(self).values()))
-        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
-        others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        return arrays, (structure, others)
+        return split(tuple(vars(self).values()))
 
     @classmethod
     def tree_unflatten(cls, static: Any, arrays: list[Any]) -> "Trajectory":
-        structure, others = static
-        pairs = zip(arrays, others, strict=True)
-        return cls(*structure.unflatten([a if b is None else b for a, b in pairs]))
+        return cls(*join(arrays, static))
 
 
 def _hoisted(recorder: Recorder, path: dict[str, Any]) -> Callable | None:
@@ -168,7 +194,9 @@ def _hoisted(recorder: Recorder, path: dict[str, Any]) -> Callable | None:
 def conclude(path: dict[str, Any], recorder: Recorder, throw: bool) -> Trajectory:
     """Raise if the run failed and should, or else wrap up a driver's fields."""
     guarded = {name: path[name] for name in ("_rows", "_last", "ok")}
-    path = path | enforce(path["_outcome"], throw, guarded)
-    if recorder.save is None and is_traced(path["_last"]):
-        path["_reader"] = _hoisted(recorder, path)
+    path |= enforce(path["_outcome"], throw, guarded)
+    if is_traced(path["_last"]):
+        reader = _hoisted(recorder, path) if recorder.save is None else None
+        path["_reader"], recorder = _shared((reader, recorder))
+        path["_is_shared"] = True
     return Trajectory(**path, _recorder=recorder)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, PyTree
@@ -26,7 +27,7 @@ def _one_value(w: PyTree[Array]) -> Scalar:
     return dot(w, w)
 
 
-class _Probe(AbstractProblem):
+class _Probe(eqx.Module, AbstractProblem):
     def gradient(self, w: PyTree[Array]) -> PyTree[Array]:
         return _one_gradient(w)
 
@@ -42,10 +43,10 @@ def _count(jaxpr: Any, conditional: bool) -> int:
     total = 0
     for equation in jaxpr.eqns:
         name, primitive = equation.params.get("name"), equation.primitive.name
-        if name in (_one_gradient.__name__, _one_value.__name__):
+        if name in ("_one_gradient", "_one_value"):
             if conditional:
                 raise _DependsOnData
-            total += name == _one_gradient.__name__
+            total += name == "_one_gradient"
             continue
         repeats = equation.params["length"] if primitive == "scan" else 1
         for inner in jaxprs_in_params(equation.params):

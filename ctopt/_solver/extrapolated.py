@@ -9,7 +9,7 @@ from .._control import update_if
 from .._inputs import as_hyperparameter, is_traced
 from .._tree import Scalar, Vector, dot, dtype_of, norm, where, zeros_like
 from .inertia import AbstractInertia, Momentum, as_momentum, momentum_at
-from .recurrence import AbstractRecurrence, Moment
+from .recurrence import AbstractRecurrence, Moment, travel
 
 RESTARTS = "gradient", "function", "speed"
 # The first steps are plain descent, which always slows down (Su, Boyd and Candès).
@@ -41,7 +41,7 @@ class Extrapolated(AbstractRecurrence):
         if not isinstance(self.inertia, AbstractInertia):
             raise TypeError(
                 "`inertia` must be an estimator such as `ctopt.MovingAverage(0.5)`, or "
-                f"of your own subclass of `ctopt.AbstractInertia`, not {self.inertia!r}."
+                f"your own `ctopt.AbstractInertia`, not {self.inertia!r}."
             )
         if self.sequence not in ("textbook", "lookahead"):
             raise ValueError("`sequence` must be 'textbook' or 'lookahead'.")
@@ -66,8 +66,10 @@ class Extrapolated(AbstractRecurrence):
         stores_y = self.sequence == "lookahead"
         x, y = (x - memory.push, x) if stores_y else (x, x + memory.push)
         g = now.grad(y)
-        x_next = y - now.step * g
-        displacement = x_next - x
+        if stores_y:
+            x_next, displacement = y - now.step * g, memory.push - now.step * g
+        else:
+            x_next, displacement = travel(x, memory.push - now.step * g)
         estimate, *inertia = displacement.map(self.inertia, *memory.inertia)
         k = now.k if self.restart is None else memory.clock.astype(now.k.dtype)
         push = momentum_at(self.momentum, k + 1, now.step) * self._clip(estimate, g)
@@ -78,8 +80,8 @@ class Extrapolated(AbstractRecurrence):
             new = where(fires, zeros_like(new), new)._replace(watched=watched)
         if not stores_y:
             return x_next, new
-        y_next = x_next + new.push
-        return y_next, new._replace(push=y_next - x_next)
+        y_next, push = travel(x_next, new.push)
+        return y_next, new._replace(push=push)
 
     def _clip(self, estimate: Any, g: Any) -> Any:
         radii = [] if self.radius is None else [self.radius]

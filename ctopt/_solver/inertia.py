@@ -36,7 +36,7 @@ class LastDisplacement(AbstractInertia):
 
 
 class AdamsBashforth(AbstractInertia):
-    """(3dₖ − dₖ₋₁)/2. It misses h·ẇ(tₖ) by O(h³), but the next displacement by O(h²)."""
+    """(3dₖ − dₖ₋₁)/2. It misses h·ẇ(tₖ) by O(h³), the next displacement by O(h²)."""
 
     memory: ClassVar[int] = 1
 

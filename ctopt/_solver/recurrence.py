@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -34,6 +35,22 @@ class Moment:
 
     def value(self, x: Vector) -> Any:
         return value(self.f, x.tree)
+
+
+def computed_once(x: Any) -> Any:
+    """XLA would work out a cheap vector at each use, and copy its inputs to do so."""
+    return jax.lax.optimization_barrier(x) if isinstance(x, Vector) else x
+
+
+def travel(start: Any, offset: Any) -> tuple[Any, Any]:
+    """`start + offset`, and the offset in the form that the memory should keep.
+
+    On arrays that form lets XLA update both in place. On symbols it is a difference of
+    the two points, so that an equation reads in X alone.
+    """
+    offset = computed_once(offset)
+    end = start + offset
+    return end, offset if isinstance(start, Vector) else end - start
 
 
 class AbstractRecurrence(AbstractFixedStepSolver):

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Int
 
 from .._flow.base import State
-from .._tree import Scalar, combine, dtype_of, scatter_like
+from .._tree import Scalar, combine, dtype_of, full_precision, scatter_like
 from .base import AbstractODESolver, Step
 
 
@@ -80,7 +80,6 @@ class Rodas4(AbstractODESolver, diffrax.AbstractAdaptiveSolver):
     def init(self, terms: Any, t0: Any, t1: Any, y0: State, args: Any) -> _State:
         return _State(jnp.zeros((), dtype_of(y0)), jnp.int32(0))
 
-    @jax.default_matmul_precision("highest")
     def step(
         self,
         terms: Any,
@@ -90,6 +89,12 @@ class Rodas4(AbstractODESolver, diffrax.AbstractAdaptiveSolver):
         args: Any,
         solver_state: _State,
         made_jump: Any,
+    ) -> Step:
+        with full_precision():
+            return self._step(terms, t0, t1, y0, args, solver_state)
+
+    def _step(
+        self, terms: Any, t0: Any, t1: Any, y0: State, args: Any, solver_state: _State
     ) -> Step:
         z, unravel = ravel_pytree(y0)
         size, h, span = len(z), terms.contr(t0, t1), t1 - t0

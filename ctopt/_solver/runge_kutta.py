@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._control import update_if
 from .._flow.base import State
-from .._tree import Scalar, combine, dot, dtype_of
+from .._tree import Scalar, combine, dot, dtype_of, full_precision
 from .base import AbstractFixedStepSolver, AbstractODESolver, Step, fixed_step
 
 
@@ -39,9 +39,10 @@ def _lower(tableau: diffrax.ButcherTableau, size: int) -> np.ndarray:
 def _weigh(weights: Any, stages: PyTree[Array]) -> PyTree[Array]:
     def weigh(leaf: Array) -> Array:
         column = jnp.asarray(weights, leaf.dtype)
-        return jnp.tensordot(column, leaf, axes=1, precision="highest")
+        return jnp.tensordot(column, leaf, axes=1)
 
-    return jax.tree.map(weigh, stages)
+    with full_precision():
+        return jax.tree.map(weigh, stages)
 
 
 def _stages(
@@ -73,7 +74,7 @@ def _stages(
         return jax.lax.cond(index < count, evaluate, lambda: carry), None
 
     empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), y0)
-    rows = np.arange(1, size, dtype="uint32"), lower, nodes.astype(h.dtype)
+    rows: Any = np.arange(1, size, dtype="uint32"), lower, nodes.astype(h.dtype)
     return jax.lax.scan(stage, (store(empty, 0, slope), y0, slope), rows)[0]
 
 
@@ -82,7 +83,7 @@ def _field(terms: Any, t0: Any, t1: Any, args: Any) -> Callable[[Any, State], St
 
 
 class FixedRungeKutta(AbstractFixedStepSolver):
-    """Skips the stages that only estimate the error, and so has no cache to go stale."""
+    """Skips the stages that only estimate the error, so no cache can go stale."""
 
     original: Any
 

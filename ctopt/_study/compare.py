@@ -56,7 +56,7 @@ def _mismatch(
     step: float,
     k: int,
     t: float,
-) -> tuple[bool, bool]:
+) -> tuple[Any, Any]:
     """Whether in some mode only the method grows, and whether in some only the flow."""
     try:
         method_grows = mode_radii(method, eigenvalues, step, k) > 1 + 1e-9

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from .._derive.derive import derive
 from .._derive.equation import Equation
-from .._inputs import as_scalar
+from .._inputs import as_array, as_scalar
 from .._method.method import Method, as_method
 from .._problem import AbstractProblem, Problem
 from .._run.iterate import March
@@ -122,8 +122,10 @@ class _Bench:
         )
         ks = np.round(np.linspace(0, count, _CHECKPOINTS + 1)[1:]).astype(int)
         ks = np.maximum(ks, start + offsets[-1])
-        march = March(method, self.problem, np.float64(self.t0), np.float64(step))
-        states, grads = sample(march, self.w0, self.v0, np.append(start + offsets, ks))
+        march = March(method, self.problem, as_array(self.t0), as_array(step))
+        states, grads = sample(
+            march, self.w0, self.v0, as_array([*start + offsets, *ks])
+        )
         states = jax.tree.map(np.asarray, states)
         positions = as_matrix(method.flow.position(states))[len(offsets) :]
         grads = np.nan if grads is None else float(grads)

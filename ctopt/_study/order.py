@@ -53,11 +53,14 @@ def fit_order(
 
     if order is None:
         if FLOOR in reasons:
-            advice = "Too few errors lie above the floor. Add larger steps, closer together, or lengthen `t1`."
+            advice = (
+                "Too few errors lie above the floor. Add larger steps, closer "
+                "together, or lengthen `t1`."
+            )
         else:
-            advice = "Fewer than three errors lie on one line. Add smaller steps, or shorten `t1`."
+            advice = "Under three errors lie on a line. Add smaller steps or cut `t1`."
     elif order < 0.2:
-        advice = "The error does not fall with the step: the method does not follow this flow."
+        advice = "The error does not fall with the step, so this is the wrong flow."
     elif (
         declared
         and order > declared + 0.5

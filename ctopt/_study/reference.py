@@ -38,9 +38,8 @@ def as_study_start(
 
 def as_matrix(rows: PyTree[Array]) -> np.ndarray:
     """One flat vector for each row."""
-    return np.hstack(
-        [np.reshape(x, (len(x), -1)) for x in map(np.asarray, jax.tree.leaves(rows))]
-    )
+    leaves = jax.tree.leaves(eqx.filter(rows, eqx.is_inexact_array))
+    return np.hstack([np.asarray(leaf).reshape(len(leaf), -1) for leaf in leaves])
 
 
 @eqx.filter_jit
