@@ -80,10 +80,10 @@ class Run(eqx.Module):
         )
         # The first step and the absolute tolerance follow the problem's own scales.
         time_scale = norm(point) / norm(slope)
-        h = 1e-2 * jnp.where(time_scale > 1e-6 * span, time_scale, 1e-3 * span)
+        h = jnp.where(time_scale > 1e-6 * span, 5e-2 * time_scale, span)
         reach = largest(combine((1, point), (span, slope))) + largest(point)
         scale = jnp.where(reach > 0, jnp.minimum(reach, 1), 1)
-        atol = jnp.where(jnp.isnan(atol), 1e-2 * self.rtol * scale, atol)
+        atol = jnp.where(jnp.isnan(atol), 0.1 * self.rtol * scale, atol)
         control = Control.start(jnp.minimum(h, 1e-2 * span))
         return (
             Leg(self.t0, jnp.zeros_like(h), y, control, atol),

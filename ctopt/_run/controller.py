@@ -134,21 +134,24 @@ class Controller(diffrax.AbstractAdaptiveStepSizeController):
         report, y0, y1 = jax.lax.stop_gradient((report, y0, y1_candidate))
 
         # A path that slides along a kink at zero is held back by atol alone.
-        atol = jnp.where(old.slack > 1, 100 * self.atol, self.atol)
+        atol = jnp.where(old.slack > 1, 10 * self.atol, self.atol)
 
         def scale(error: Array, a: Array, b: Array) -> Array:
             return error / (atol + self.rtol * jnp.maximum(abs(a), abs(b)))
 
         scaled = jax.tree.map(scale, report.error, y0, y1)
         error = jnp.sqrt(dot(scaled, scaled) / size_of(y0)) / old.slack
-        error = jnp.where(jnp.isnan(error), jnp.inf, jnp.maximum(error, 1e-10))
+        error = jnp.where(jnp.isnan(error), jnp.inf, jnp.maximum(error, 1e-16))
         keep, retried = error <= 1, old.error > 1
-        history = jnp.where(keep & ~retried, jnp.log(old.error), 0)
+        # The first step was a guess, so it is corrected in full.
+        is_steady = keep & ~retried & (old.steps > 0)
         exponent = jnp.where(
-            keep, 0.2 * history - 0.85 * jnp.log(error), -jnp.log(error)
+            is_steady, 0.1 * jnp.log(old.error) - 0.9 * jnp.log(error), -jnp.log(error)
         )
-        factor = 0.93 * jnp.exp(exponent / jnp.asarray(error_order, h.dtype))
-        factor = jnp.clip(factor, 0.2, jnp.where(keep & ~retried, 10, 1))
+        factor = 0.82 * jnp.exp(exponent / jnp.asarray(error_order, h.dtype))
+        most = jnp.where(is_steady, 10, jnp.where(retried, 1, 100))
+        # Rounding in t can lengthen a step, which must not undo its shrinking.
+        h, factor = jnp.minimum(h, old.h), jnp.clip(factor, 0.1, most)
         # A step cut short by a stop says little about the next one.
         was_cut = keep & (h < old.h / 2)
         next_h = jnp.where(was_cut, jnp.maximum(h * factor, old.h), h * factor)

@@ -28,6 +28,7 @@ _UNREACHABLE = {
     8: "`rtol` and `atol` ask for more than even float64 can give, 2.2e-16.",
 }
 _LARGEST_DENSE = 400
+_LARGEST_WITH_BOTH = 2000
 _PATIENCE = 15
 _DEFAULT_ROWS, _DEFAULT_ROW_BYTES = 201, 2**27
 
@@ -102,7 +103,7 @@ def simulate(
     - `ts`: the times to save. By default 201 even ones, or fewer for a large model.
     - `solver`: by default Tsit5, or Dopri8 at tight tolerances. Outside `jit`, `vmap`
       and `grad`, a run that turns stiff goes on with `Rodas4` or `Chebyshev`.
-    - `rtol`, `atol`: by default 1e-9 in float64 and 1e-5 in float32, and a hundredth
+    - `rtol`, `atol`: by default 1e-9 in float64 and 1e-5 in float32, and a tenth
       of that. Defaults loosen where kinks stall the run; `.rtol` tells.
     - `restart`: "speed", "gradient" or "function". See `.restart_times`.
     - `save`: `save(t, w, v)` is kept in place of the state, as `.saved`.
@@ -144,7 +145,9 @@ def simulate(
         is_tight = is_double and not is_traced(rtol) and rtol < DOPRI8_BELOW
         name = "Dopri8" if is_tight else "Tsit5"
         if not (restart or has_tracers or is_traced((recorder, w0, v0, ts))):
-            path = _switching(launch, "either" if is_double else name, name)
+            # Room for both solvers' stages would slow a large run down.
+            has_both = is_double and size_of(w0) <= _LARGEST_WITH_BOTH
+            path = _switching(launch, "either" if has_both else name, name)
         path = path or launch(name) | {"solver": name}
     del path["standing"]
     if restart is not None and not is_traced(path["restart_times"]):

@@ -27,7 +27,7 @@ from .outcome import (
 from .restart import MOST_RESTARTS, run_with_restarts
 from .trajectory import Recorder
 
-DOPRI8_BELOW = 2e-7
+DOPRI8_BELOW = 5e-6
 PAUSED = "paused"
 
 _DIVERGED = (

@@ -16,8 +16,11 @@ from jaxtyping import Array, Float, PyTree
 
 from .._control import update_if
 from .._flow.base import State
-from .._tree import Scalar, combine, dot, dtype_of, full_precision
+from .._tree import Scalar, combine, dot, dtype_of, full_precision, row
 from .base import AbstractFixedStepSolver, AbstractODESolver, Step, fixed_step
+
+# Written-out sums run faster than matrix products, but compile for each leaf.
+_FEW_LEAVES = 4
 
 
 def is_explicit_runge_kutta(solver: diffrax.AbstractSolver) -> bool:
@@ -37,12 +40,14 @@ def _lower(tableau: diffrax.ButcherTableau, size: int) -> np.ndarray:
 
 
 def _weigh(weights: Any, stages: PyTree[Array]) -> PyTree[Array]:
-    def weigh(leaf: Array) -> Array:
-        column = jnp.asarray(weights, leaf.dtype)
-        return jnp.tensordot(column, leaf, axes=1)
-
+    """The weighted sum of the first stages."""
+    if len(jax.tree.leaves(stages)) <= _FEW_LEAVES:
+        return combine(*((weights[i], row(stages, i)) for i in range(len(weights))))
+    product = lambda x: jnp.tensordot(
+        jnp.asarray(weights, x.dtype), x[: len(weights)], 1
+    )
     with full_precision():
-        return jax.tree.map(weigh, stages)
+        return jax.tree.map(product, stages)
 
 
 def _stages(
@@ -61,18 +66,26 @@ def _stages(
         put = lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, index, 0)
         return jax.tree.map(put, stages, combine((h, slope)))
 
-    def stage(carry: Any, row: tuple[Array, Array, Array]) -> tuple[Any, None]:
-        index, weights, node = row
+    # Later stages are still zero, so an early one need not read them.
+    stride = 4 if len(jax.tree.leaves(y0)) <= _FEW_LEAVES else size
 
-        def evaluate() -> Any:
-            y = combine((1, y0), (1, _weigh(weights, carry[0])))
-            slope = field(node, y)
-            return store(carry[0], index, slope), y, slope
+    def stage(carry: Any, entry: tuple[Array, Array, Array]) -> tuple[Any, None]:
+        (stages, *last), (index, weights, node) = carry, entry
+
+        def evaluate() -> list[State]:
+            point = lambda n: lambda: combine((1, y0), (1, _weigh(weights[:n], stages)))
+            points = [point(n) for n in range(stride, size - 1 + stride, stride)]
+            y = jax.lax.switch((index - 1) // stride, points)
+            return [y, field(node, y)]
 
         if count is None:
-            return evaluate(), None
-        return jax.lax.cond(index < count, evaluate, lambda: carry), None
+            y, slope = evaluate()
+        else:
+            y, slope = jax.lax.cond(index < count, evaluate, lambda: last)
+        return (store(stages, index, slope), y, slope), None
 
+    if size == 1:
+        return jax.tree.map(lambda x: x[None], combine((h, slope))), y0, slope
     empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), y0)
     rows: Any = np.arange(1, size, dtype="uint32"), lower, nodes.astype(h.dtype)
     return jax.lax.scan(stage, (store(empty, 0, slope), y0, slope), rows)[0]

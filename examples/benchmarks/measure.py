@@ -50,20 +50,20 @@ def enter(name, call):
     return Entry(name, call, first, (max(*readings, _memory()) - readings[0]) / 1e6)
 
 
-def enter_at_accuracy(name, solve, exact, target, loosest=None):
+def enter_at_accuracy(name, solve, exact, target):
     """Enter `solve(tolerance)` at the loosest tolerance that meets the target.
 
     The error is relative, in the norm of the last axis; for a batch, its 90th
-    percentile. Tolerances fall by quarter decades.
+    percentile. Tolerances fall by eighths of a decade.
     """
-    tolerance = loosest or min(100 * target, 1e-3)
+    tolerance = min(1000 * target, 1e-2)
     entry = enter(name, lambda: solve(tolerance))
     while True:
         gaps = np.linalg.norm(np.asarray(solve(tolerance)) - exact, axis=-1)
         entry.error = np.quantile(gaps / np.linalg.norm(exact, axis=-1), 0.9)
         if entry.error <= target:
             return entry
-        tolerance /= 10 ** (0.25 if entry.error < 30 * target else 1)
+        tolerance /= 10 ** (0.125 if entry.error < 10 * target else 0.5)
         if tolerance < 1e-15:
             raise RuntimeError(f"{name} never reached an error of {target}.")
 

@@ -1,0 +1,58 @@
+import diffrax
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ctopt
+
+XY = [1j, -1j]
+
+
+@pytest.mark.parametrize(
+    "method, eigenvalues, limit",
+    [
+        (ctopt.gradient_descent(), [0, 1, 8], 2 / 8),
+        (ctopt.gradient_descent(), 1e9, 2e-9),
+        (ctopt.gradient_descent(), XY, 0),
+        (ctopt.gradient_descent(), [-1], 0),
+        (ctopt.optimistic(), XY, 3**-0.5),
+        (ctopt.extragradient(), XY, 1),
+        (ctopt.proximal_point(), XY, np.inf),
+        (ctopt.heavy_ball(0.9), [4], 3.8 / 4),
+        (ctopt.from_optax(lambda step: optax.sgd(step, 0.9)), [4], 3.8 / 4),
+        (ctopt.nesterov(0.5, "function"), [1], 1.5),
+        (ctopt.nesterov(), [1], 4 / 3),
+        (ctopt.Method(ctopt.GradientFlow(), diffrax.Bosh3()), XY, 3**0.5),
+        (ctopt.Method(ctopt.ISHD(0.0), ctopt.ConformalLeapfrog()), [4], 1),
+    ],
+)
+def test_known_limits(method, eigenvalues, limit):
+    assert ctopt.max_stable_step(method, eigenvalues) == pytest.approx(
+        limit, rel=1e-5, abs=0
+    )
+
+
+@settings(max_examples=40)
+@given(*(st.floats(0.05, high) for high in (1.5, 3, 1, 2, 20)))
+def test_the_lookahead_condition(h, alpha, beta, gamma, curvature):
+    method = ctopt.Method(ctopt.ISHD(alpha, beta, gamma), ctopt.LookaheadEuler())
+    first = 2 / h - (beta - h * gamma / 2) * curvature - alpha
+    margin = min(first, alpha - (h * gamma - beta) * curvature)
+    radius = ctopt.spectral_radius(method, [curvature], h)
+    assert (radius < 1) == (margin > 0) or abs(margin) < 1e-9
+
+
+def test_linear_extrapolation_has_a_band_of_unstable_steps():
+    method = ctopt.extrapolated(ctopt.PolynomialExtrapolation(1), 0.9)
+    radii = ctopt.spectral_radius(method, [1], [0.012, 0.016, 0.40, 0.42])
+    assert list(radii > 1) == [False, True, True, False]
+    assert ctopt.max_stable_step(method, [1]) == pytest.approx(0.014, abs=5e-4)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="no linearization"):
+        ctopt.max_stable_step(ctopt.from_optax(optax.adam), [1])
+    with pytest.raises(ValueError, match="not a matrix"):
+        ctopt.max_stable_step(ctopt.gradient_descent(), np.eye(2))

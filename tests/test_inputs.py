@@ -1,0 +1,104 @@
+"""Input as users type it, through both drivers."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ctopt
+
+from .support import W0, arrays, bowl, close, network
+
+FLOW = ctopt.ISHD(1, 0.1)
+METHOD = ctopt.Method(FLOW, ctopt.LookaheadEuler())
+
+
+def simulate(f, w0, **options):
+    return ctopt.simulate(FLOW, f, w0, 1, **options)
+
+
+def iterate(f, w0, **options):
+    return ctopt.iterate(METHOD, f, w0, 0.1, 10, **options)
+
+
+both = pytest.mark.parametrize("run", [simulate, iterate])
+
+
+@both
+def test_numbers_in_any_container(run):
+    expected = run(bowl, jnp.array([1.0, 2.0])).w
+    for w0 in [1, 2], [1.0, np.float64(2)], np.array([1, 2]), jnp.array([1, 2]):
+        close(run(bowl, w0).w, expected, 0)
+    close(run(bowl, 1).w, expected[0], 1e-9)
+    parts = run(lambda w: bowl(w["a"]) + bowl(w["b"]), {"a": 1, "b": [2]}).w
+    close(parts, {"a": expected[0], "b": expected[1:]}, 1e-9)
+    close(run(bowl, [1, 2], v0=[0, 0]).w, expected, 1e-12)
+
+
+@both
+def test_an_equinox_model(run):
+    loss, model = network()
+    flat, unravel = jax.flatten_util.ravel_pytree(arrays(model))
+    path = run(loss, model)
+    expected = run(lambda z: loss(eqx.combine(unravel(z), model)), flat)
+    close(arrays(path.w), unravel(expected.w), 1e-9)
+    close(path.values, expected.values, 1e-9)
+    close(loss(path.w), expected.values[-1], 1e-9)
+
+
+@both
+def test_float32_stays_float32_with_x64_on(run):
+    f = lambda w: bowl(w["a"] * np.ones(3)) + bowl(w["b"])
+    path = run(f, {"a": W0.astype("float32"), "b": 1.0})
+    leaves = jax.tree.leaves((path.ts, path.ws, path.vs, path.w))
+    assert {leaf.dtype for leaf in leaves} == {np.dtype("float32")}
+    close(path.w["a"], run(bowl, W0).w, 1e-5)
+
+
+@both
+def test_without_x64(run):
+    expected = np.asarray(run(bowl, W0).w)
+    with jax.enable_x64(False):
+        w = run(bowl, W0).w
+    assert w.dtype == "float32"
+    close(w, expected, 1e-5)
+
+
+@both
+@pytest.mark.parametrize(
+    "f, w0, options, message",
+    [
+        (lambda w: w**2, W0, {}, "must return a scalar"),
+        (lambda w: (bowl(w), 1.0), W0, {}, "must return a scalar"),
+        (lambda w: np.sum(np.exp(w)), W0, {}, "NumPy"),
+        (lambda w: math.cos(w), 1.0, {}, "NumPy"),
+        (lambda w: jnp.log(w), -1.0, {}, "NaN or infinite at w0"),
+        (bowl, [1.0, np.nan], {}, "`w0` or `v0` holds a NaN"),
+        (bowl, [1j, 2.0], {}, "Complex"),
+        (bowl, W0 + 0j, {}, "Complex"),
+        (bowl, "abc", {}, "no numbers"),
+        (bowl, W0, {"v0": 1.0}, "`v0` must have"),
+        (bowl, W0, {"t0": np.nan}, "`t0`"),
+        (W0, bowl, {}, "`f` must be a function"),
+    ],
+)
+def test_bad_input_is_named(run, f, w0, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run(f, w0, **options)
+
+
+def test_complex_parameters_never_ascend_in_plain_diffrax():
+    with pytest.raises(TypeError, match="Complex"):
+        ctopt.GradientFlow()(0.0, jnp.array(1j), lambda w: abs(w) ** 2)
+
+
+def test_flows_and_methods_are_not_confused():
+    with pytest.raises(TypeError, match="use `iterate`"):
+        ctopt.simulate(METHOD, bowl, W0, 1)
+    with pytest.raises(TypeError, match="must be a method"):
+        ctopt.iterate(FLOW, bowl, W0, 0.1, 1)
+    with pytest.raises(ValueError, match="first order"):
+        ctopt.iterate(ctopt.gradient_descent(), bowl, W0, 0.1, 1, v0=W0)
