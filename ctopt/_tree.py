@@ -49,7 +49,7 @@ def combine(*pairs: tuple[Any, PyTree[Array]]) -> PyTree[Array]:
     weights, trees = zip(*pairs, strict=True)
 
     def scale(weight: Any, leaf: Array) -> Array:
-        if isinstance(weight, int | float):
+        if type(weight) in (int, float):  # NumPy's floats would widen the leaf.
             return leaf if weight == 1 else weight * leaf
         return jnp.asarray(weight, leaf.dtype) * leaf
 

@@ -11,6 +11,7 @@ import jax
 import sympy
 
 from .._flow.base import GradientFlow
+from .._method.classics import HeavyBall
 from .._method.method import Method
 from .._method.rule import Rule
 from .._method.slow_fast import SlowFast
@@ -104,7 +105,7 @@ def _recurrence(method: Method, depth: int) -> tuple[Any, Callable]:
         history = [Node() for _ in range(rule.depth)]
         oldest, _ = rule.oldest_gradient(scalars.step, scalars.k, zero, history)
         return ((zero,) * (rule.depth - 1), (zero,) * oldest), rule.advance
-    if isinstance(solver, Extrapolated):
+    if isinstance(solver, Extrapolated | HeavyBall):
         if callable(solver.momentum):
             solver = dataclasses.replace(solver, momentum=on_symbols(solver.momentum))
         return solver.blank_memory(zero), solver.advance

@@ -114,14 +114,14 @@ def jumps(coefficient: Coefficient, t0: Scalar, t1: Scalar) -> Bool[Array, ""]:
     """Whether the coefficient is discontinuous between the two times."""
     fractions = jnp.linspace(0, 1, 33, dtype=t0.dtype)
 
-    def zoom(span: tuple[Scalar, Scalar], _: None) -> tuple[Any, Scalar]:
+    def zoom(span: tuple[Scalar, Scalar], _: None) -> tuple[Any, Any]:
         ts = span[0] + fractions * (span[1] - span[0])
         values, slopes = jax.vmap(lambda t: with_slope(coefficient, from_right(t)))(ts)
         changes, rises = jnp.diff(values), jnp.diff(ts) * (slopes[1:] + slopes[:-1]) / 2
         worst = jnp.argmax(abs(changes - rises))
         unexplained = abs(changes - rises)[worst] - abs(rises[worst])
-        return (ts[worst], ts[worst + 1]), unexplained / jnp.max(abs(values))
+        return (ts[worst], ts[worst + 1]), (unexplained, jnp.max(abs(values)))
 
     # A jump stays while the span around it shrinks; all else fades to rounding.
-    _, unexplained = jax.lax.scan(zoom, (t0, t1), length=8)
-    return unexplained[-1] > 1e-3
+    _, (unexplained, sizes) = jax.lax.scan(zoom, (t0, t1), length=8)
+    return unexplained[-1] > 1e-3 * sizes[0]

@@ -16,6 +16,7 @@ from .._solver.inertia import (
     as_momentum,
     momentum_at,
 )
+from .._solver.recurrence import AbstractRecurrence, Moment, travel
 from .method import Method
 from .rule import rule
 
@@ -29,12 +30,16 @@ def gradient_descent() -> Method:
     return rule(_gradient_descent, name="gradient descent")
 
 
-class _HeavyBall(eqx.Module):
+class HeavyBall(AbstractRecurrence):
     momentum: Momentum = eqx.field(converter=as_momentum)
 
-    def __call__(self, grad: Any, step: Any, k: Any, x: Any, x_prev: Any) -> Any:
-        momentum = momentum_at(self.momentum, k, step)
-        return x + momentum * (x - x_prev) - step * grad(x)
+    def blank_memory(self, x: Any) -> Any:
+        return 0 * x
+
+    def advance(self, now: Moment, x: Any, memory: Any) -> tuple[Any, Any]:
+        # The first step has no displacement, so a momentum 1 − 3/k is spared k = 0.
+        momentum = momentum_at(self.momentum, now.k + now.first, now.step)
+        return travel(x, momentum * memory - now.step * now.grad(x))
 
 
 def heavy_ball(momentum: Momentum) -> Method:
@@ -43,7 +48,7 @@ def heavy_ball(momentum: Momentum) -> Method:
     μ is a number or a function of k and s. At a constant step it equals
     `optax.sgd(s, μ)`, whose buffer of raw gradients differs under a schedule.
     """
-    return rule(_HeavyBall(momentum), name="Heavy-Ball")
+    return Method(GradientFlow(), HeavyBall(momentum), name="Heavy-Ball")
 
 
 def _optimistic(grad: Any, step: Any, k: Any, x: Any, x_prev: Any) -> Any:

@@ -12,7 +12,7 @@ from .._flow.base import AbstractFlow, State, as_flow
 from .._problem import Memoized, Problem
 from .._solver.base import ExactStepTerm, as_solver, terms_for
 from .._solver.cost import SELF_COUNTING, count_gradients
-from .._solver.newton import DampedNewton
+from .._solver.roots import with_root_finder
 from .._solver.runge_kutta import FixedRungeKutta, is_explicit_runge_kutta
 from .._tree import Scalar, cast_like
 
@@ -20,17 +20,9 @@ from .._tree import Scalar, cast_like
 Carry = tuple[State, Any]
 
 
-def _with_root_finder(solver: Any) -> diffrax.AbstractSolver:
-    """Diffrax leaves an implicit solver's tolerances to an adaptive controller."""
-    solver = as_solver(solver)
-    if isinstance(solver, diffrax.HalfSolver):
-        return diffrax.HalfSolver(_with_root_finder(solver.solver))
-    if not isinstance(solver, diffrax.AbstractImplicitSolver):
-        return solver
-    if eqx.is_array_like(solver.root_finder.rtol):
-        return solver
-    parts = lambda solver: (solver.root_finder, solver.root_find_max_steps)
-    return eqx.tree_at(parts, solver, (DampedNewton(), 100))
+def _as_fixed_solver(solver: Any) -> diffrax.AbstractSolver:
+    # Diffrax leaves an implicit solver's tolerances to an adaptive controller.
+    return with_root_finder(as_solver(solver))
 
 
 def for_fixed_steps(solver: Any) -> diffrax.AbstractSolver:
@@ -52,7 +44,7 @@ class Method(eqx.Module):
     """
 
     flow: AbstractFlow = eqx.field(converter=as_flow)
-    solver: diffrax.AbstractSolver = eqx.field(converter=_with_root_finder)
+    solver: diffrax.AbstractSolver = eqx.field(converter=_as_fixed_solver)
     name: str = eqx.field(default="", static=True, kw_only=True)
 
     @property
@@ -104,17 +96,12 @@ class Method(eqx.Module):
         """The gradients spent after k steps, or None if a search decides that."""
         if isinstance(self.solver, diffrax.AbstractImplicitSolver):
             return None
-        if evaluations is not None:
-            start = count_gradients(lambda f: self.flow.init(t, w, f, v))
-            once = count_gradients(
-                lambda f: self.flow(t, self.flow.init(t, w, f, v), f)
-            )
-            k = evaluations
+        begin = lambda f: self.begin(f, t, step, w, v)
+        if evaluations is None:
+            one_more = lambda f: self.advance(f, t, step, begin(f))
         else:
-            start = count_gradients(lambda f: self.begin(f, t, step, w, v))
-            once = count_gradients(
-                lambda f: self.advance(f, t, step, self.begin(f, t, step, w, v))
-            )
+            one_more, k = lambda f: self.flow(t, begin(f)[0], f), evaluations
+        start, once = count_gradients(begin), count_gradients(one_more)
         if start is None or once is None:
             return None
         return start + (once - start) * jnp.asarray(k)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from .._flow.base import State
+from .._flow.base import GradientFlow, State
 from .._problem import Memoized
 from .._solver.base import terms_for
 from .._solver.cost import SELF_COUNTING, count_gradients
+from .._solver.roots import with_root_finder
 from .._solver.runge_kutta import AdaptiveRungeKutta, is_explicit_runge_kutta
 from .._tree import Scalar, bytes_of, combine, is_finite, largest, norm, row, where
 from .controller import Control, Controller, Metered
@@ -46,6 +47,11 @@ def _as_adaptive(solver: Any) -> Any:
         solver = AdaptiveRungeKutta((solver,))
     if isinstance(solver, (AdaptiveRungeKutta, *SELF_COUNTING)):
         return Metered(solver)
+    if isinstance(
+        terms_for(solver, diffrax.ODETerm(GradientFlow())), diffrax.MultiTerm
+    ):
+        # Diffrax's own root finder stalls when the explicit part is zero.
+        solver = with_root_finder(solver)
     if isinstance(solver, diffrax.AbstractAdaptiveSolver):
         return solver
     return diffrax.HalfSolver(solver)
@@ -109,9 +115,14 @@ class Run(eqx.Module):
             saves.append(diffrax.SubSaveAt(ts=ts, fn=record))
             # Step doubling has no dense output of its order, so it steps onto each row.
             stops = ts if isinstance(self.solver, diffrax.HalfSolver) else None
+        control = leg.control
+        if isinstance(self.solver, Metered):
+            # The slope at the start is taken even for a solver that has no use for it.
+            setup = max(self._setup_evaluations(leg), solver_state is not None)
+            control = control._replace(evaluations=control.evaluations + setup)
         settings = jax.lax.stop_gradient((self.rtol, leg.atol, self.patience, end))
         controller = Controller(
-            *settings, self.may_relax, self.max_steps, stops, leg.control
+            *settings, self.may_relax, self.max_steps, stops, control
         )
         checkpoints = int(np.clip(_CHECKPOINT_BYTES // (4 * bytes_of(leg.y)), 8, 256))
         solution: Any = diffrax.diffeqsolve(
@@ -140,13 +151,12 @@ class Run(eqx.Module):
             if leg.filled is not None:
                 rows = jax.vmap(where)(leg.filled, leg.rows, rows)
                 filled |= leg.filled
-        result = solution.result
-        if event is not None:
-            # The bisection's last bracket is good even where noise keeps it going.
-            found = diffrax.RESULTS.event_occurred
-            result = diffrax.RESULTS.where(solution.event_mask, found, result)
-        control = solution.controller_state
+        control, result = solution.controller_state, solution.result
         return Leg(clock, leg.shift, y, control, leg.atol, rows, filled, result)
+
+    def _setup_evaluations(self, leg: Leg) -> int:
+        span = diffrax.ODETerm(GradientFlow()), leg.clock, leg.clock, leg.y
+        return count_gradients(lambda f: self.solver.init(*span, f)) or 0
 
     def gradients(self, leg: Leg) -> Array | None:
         """The gradients spent so far, or None if a search decides that."""
@@ -155,7 +165,7 @@ class Run(eqx.Module):
         if each is None or isinstance(solver, diffrax.AbstractImplicitSolver):
             return None
         if isinstance(solver, Metered):
-            return each * (1 + control.evaluations)
+            return each * control.evaluations
         if is_explicit_runge_kutta(solver):
             return each * (1 + control.steps * solver.tableau.num_stages)
         span = self.terms, leg.clock, leg.clock, leg.y

@@ -12,7 +12,7 @@ from .._inputs import as_count, as_positive, as_scalar, as_start, is_transformed
 from .._method.method import Carry, Method, as_method
 from .._method.stability import estimate_eigenvalues, max_stable_step
 from .._problem import AbstractProblem, Problem
-from .._tree import Scalar, dtype_of, norm, scatter_like
+from .._tree import Scalar, combine, dtype_of, norm, scatter_like
 from .iterate import March, step_checks
 from .outcome import DIVERGED, OUT_OF_STEPS, has_grown, judge, start_faults
 from .progress import progress_meter
@@ -94,13 +94,26 @@ def _begin(march: March, w0: PyTree[Array]) -> tuple[Array, Carry]:
     return jnp.int32(0), march.begin(w0)
 
 
+@eqx.filter_jit
+def _secant(problem: AbstractProblem, w: PyTree[Array], step: Any) -> Scalar:
+    """The rate at which the gradient changes over one step of descent."""
+    g = problem.gradient(w)
+    ahead = problem.gradient(combine((1, w), (-step, g)))
+    rate = norm(combine((1, ahead), (-1, g))) / (step * norm(g))
+    return jnp.where(norm(g) > 0, jnp.nan_to_num(rate, nan=jnp.inf), 0)
+
+
 def _stable_limit(method: Method, problem: AbstractProblem, w: PyTree[Array]) -> float:
     eigenvalues = estimate_eigenvalues(problem, w)
     # Negative curvature is unstable at any step, and rightly so.
     eigenvalues = abs(eigenvalues.real) + 1j * eigenvalues.imag
     top = eigenvalues[abs(eigenvalues).argmax()]
     top = top or float(norm(problem.gradient(w)) / (1 + norm(w))) or 1.0
+    # Curvature one step ahead can be far higher than here, as on a Huber loss.
     size = abs(top)
+    while _secant(problem, w, np.float64(1 / size)) > 1.5 * size and size < 1e30:
+        size *= 2
+    top, eigenvalues = top * size / abs(top), eigenvalues * size / abs(top)
     eigenvalues = np.where(abs(eigenvalues) > 1e-4 * size, eigenvalues, top)
     try:
         limit = max_stable_step(method, eigenvalues)
@@ -167,7 +180,7 @@ def _with_chosen_step(
     limit, resumed, retries = _FIRST_LEG, None, 0
     while True:
         path, resumed = run(step, min(limit, max_steps), resumed, progress)
-        status = path["_outcome"].describe()[0]
+        status, stable = path["_outcome"].describe()[0], step
         if status == OUT_OF_STEPS and limit < max_steps:
             stable = _stable_limit(method, problem, method.flow.position(path["_last"]))
             if step < 0.9 * stable:
@@ -178,7 +191,12 @@ def _with_chosen_step(
         if retries == 30:
             break
         wasted += path["num_grads"] or 0
-        step, limit, resumed, retries = step / 2, _FIRST_LEG, None, retries + 1
+        step, limit, resumed, retries = (
+            min(step, stable) / 2,
+            _FIRST_LEG,
+            None,
+            retries + 1,
+        )
     return (
         path
         if path["num_grads"] is None

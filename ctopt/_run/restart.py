@@ -5,12 +5,12 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
-import optimistix as optx
 from jaxtyping import Array, Float
 
 from .._control import bounded_while
 from .._flow.base import State
 from .._problem import Memoized
+from .._solver.roots import Bisection
 from .._tree import Scalar, cast_like, combine, dot, norm, zeros_like
 from .adaptive import Leg, Run
 from .progress import progress_meter
@@ -36,8 +36,6 @@ def run_with_restarts(
     """The last leg, and the times of the restarts, padded with infinity."""
     flow, problem = run.recorder.flow, run.recorder.problem
     meter = progress_meter(progress, 1)
-    eps = float(jnp.finfo(leg.clock.dtype).eps)
-    finder = optx.Bisection(rtol=4 * eps, atol=eps, flip=False)  # pyright: ignore[reportAbstractUsage]
 
     def is_restarting(carry: Any) -> Array:
         leg, count, *_ = carry
@@ -50,7 +48,7 @@ def run_with_restarts(
             # Diffrax's root search expects the default float dtype.
             return jnp.where(armed, _signal(run, rule, t, y), -1).astype(float)
 
-        new = run.advance(leg, event=diffrax.Event(signal, finder, direction=True))
+        new = run.advance(leg, event=diffrax.Event(signal, Bisection(), direction=True))
         fired = new.result == diffrax.RESULTS.event_occurred
         w, elapsed = flow.position(new.y), new.clock - run.t0
         times = times.at[count].set(jnp.where(fired, new.shift + new.clock, jnp.inf))

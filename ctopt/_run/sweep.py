@@ -5,7 +5,7 @@ import itertools
 import os
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
 from .._compile import compiled
-from .._inputs import as_array, as_count, is_number_list, is_transformed
+from .._inputs import as_array, as_count, is_number_list, is_traced, is_transformed
 from .._tree import signature
 
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 2**14
@@ -38,9 +38,18 @@ def _together(run: Callable, arrays: PyTree, rest: PyTree) -> PyTree:
 
 
 @functools.lru_cache(64)
-def _timings(job: Any) -> dict[int, list[float]]:
-    """Seconds per block for each of the two ways, remembered between calls."""
-    return {0: [], 1: []}
+def _notes(job: Hashable) -> dict[str, Any]:
+    """What earlier calls found out about the same job."""
+    return {}
+
+
+def _hides_tracers(run: Callable, shapes: PyTree, rest: PyTree) -> bool:
+    """Whether `run` closes over a value that an enclosing `grad` or `vmap` traces."""
+    seen = _notes(signature((run, shapes, rest)))
+    if "is traced" not in seen:
+        member = lambda arrays: run(*eqx.combine(arrays, rest))
+        seen["is traced"] = is_traced(jax.make_jaxpr(member)(shapes).consts)
+    return seen["is traced"]
 
 
 def _is_key(x: Any) -> bool:
@@ -85,7 +94,8 @@ def _run_locally(
     # The last block repeats a member, to keep the compiled shape.
     blocks = np.pad(members, (0, -len(members) % size), "edge").reshape(-1, size)
     pick = lambda block: jax.tree.map(lambda x: x[block], arrays)
-    timings = _timings(signature((run, pick(blocks[0]), rest, len(ways))))
+    notes = _notes(signature((run, pick(blocks[0]), rest, len(ways))))
+    timings = notes.setdefault("seconds", [[] for _ in ways])
     idle, x64 = queue.SimpleQueue(), jnp.result_type(float) == "float64"
     for device in itertools.islice(itertools.cycle(devices), workers):
         idle.put(device)
@@ -136,7 +146,8 @@ def sweep(
     count = _count_members(arrays)
     if block_size is not None:
         block_size = as_count("block_size", block_size, 1)
-    if is_transformed((run, arrays)):
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), arrays)
+    if is_transformed((run, arrays)) or _hides_tracers(run, shapes, rest):
         member = lambda arrays: run(*eqx.combine(arrays, rest))
         return jax.lax.map(member, arrays, batch_size=block_size or _CPU_BLOCK)
     hosts, arrays = jax.process_count(), _on_host(arrays)

@@ -112,7 +112,7 @@ class Chebyshev(AbstractODESolver, diffrax.AbstractAdaptiveSolver):
     def init(self, terms: Any, t0: Any, t1: Any, y0: State, args: Any) -> _State:
         slope, zero = terms.vf(t0, y0, args), jnp.zeros((), dtype_of(y0))
         if self.stages is not None:
-            return _State(slope, None, zero, jnp.int32(1))
+            return _State(slope, None, zero, jnp.int32(0))
         direction = scatter_like(y0)
         field = lambda y: terms.vf(t0, y, args)
         spectrum = jax.lax.fori_loop(
@@ -121,7 +121,7 @@ class Chebyshev(AbstractODESolver, diffrax.AbstractAdaptiveSolver):
             lambda _, spectrum: _power_step(field, y0, slope, spectrum),
             _Spectrum(combine((1 / norm(direction), direction)), zero, zero),
         )
-        return _State(slope, spectrum, zero, jnp.int32(1 + _FIRST_ITERATIONS))
+        return _State(slope, spectrum, zero, jnp.int32(0))
 
     def step(
         self,

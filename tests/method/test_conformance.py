@@ -45,9 +45,9 @@ METHODS = {
     "euler": (inertial(diffrax.Euler()), (1, 1), True),
     "heun": (inertial(diffrax.Heun()), (1, 2), False),
     "tsit5": (inertial(diffrax.Tsit5()), (1, 6), False),
-    "half": (inertial(diffrax.HalfSolver(diffrax.Euler())), (1, 2), False),
+    "half": (inertial(diffrax.HalfSolver(diffrax.Euler())), (1, 3), False),
     "kvaerno": (inertial(diffrax.Kvaerno3()), None, False),
-    "chebyshev": (inertial(ctopt.Chebyshev(stages=3)), (2, 3), False),
+    "chebyshev": (inertial(ctopt.Chebyshev(stages=3)), (1, 3), False),
 }
 every = pytest.mark.parametrize("name", METHODS)
 

@@ -107,7 +107,7 @@ def test_in_optimistix():
 def test_state_keeps_its_dtypes_and_survives_saving(method, dtype, tmp_path):
     optimizer, w0 = ctopt.to_optax(method, 0.1), jnp.asarray(W0, dtype)
     w, state = train(optimizer, [curved] * 2, w0)
-    describe = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)
+    describe = lambda tree: [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
     assert describe((w, state)) == describe((w0, optimizer.init(w0)))
     eqx.tree_serialise_leaves(tmp_path / "state.eqx", state)
     loaded = eqx.tree_deserialise_leaves(tmp_path / "state.eqx", optimizer.init(w0))

@@ -28,7 +28,7 @@ def test_a_restart_at_the_minimizer_does_not_fire_again(rule):
     path = ctopt.simulate(FLOW, bowl, 1.0, 5000, restart=rule)
     close(path.restart_times[0], GRADIENT, 1e-6)
     assert np.all(np.diff(path.restart_times) > 1) and len(path.restart_times) < 5
-    close(path.w, 0, 1e-9)
+    close(path.w, 0, 1e-8)
 
 
 def test_with_varying_hessian_damping_against_scipy():

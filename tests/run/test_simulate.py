@@ -111,7 +111,7 @@ def test_a_batch_can_be_read_after_its_trace_has_ended():
         flow, f = ctopt.ISHD(1.0, lambda t: c * t / 9), lambda w: c * bowl(w)
         return ctopt.simulate(flow, f, 1.0, 40.0, throw=False)
 
-    batch, solo = jax.jit(jax.vmap(run))(jnp.array([-50.0, 2.0])), run(2.0)
+    batch, solo = jax.jit(jax.vmap(run))(jnp.array([np.nan, 2.0])), run(2.0)
     assert batch.ok.tolist() == [False, True]
     close(
         (batch.ws[1], batch.vs[1], batch.values[1]),

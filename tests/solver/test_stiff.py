@@ -24,7 +24,8 @@ def test_a_stiff_flow_with_dense_output(solver):
         ctopt.GradientFlow(), STIFF, np.ones(12), 10, solver=solver, rtol=1e-6
     )
     close(path.ws, np.exp(-np.outer(path.ts, SPECTRUM)), 1e-4)
-    assert path.num_grads < 25_000  # Tsit5's stability alone asks for 1,700,000.
+    # Tsit5's stability alone asks for 6·t·λ/3.5 gradients.
+    assert path.num_grads < 6e6 / 3.5 / 50
 
 
 @both

@@ -1,0 +1,148 @@
+import diffrax
+import jax
+import numpy as np
+import pytest
+
+import ctopt
+
+from ..support import (
+    VARYING,
+    W0,
+    Traced,
+    bowl,
+    close,
+    curved,
+    ishd_by_scipy,
+    varying_coefficients,
+)
+
+EULER, HEUN, TSIT5 = (
+    ctopt.Method(ctopt.GradientFlow(), solver)
+    for solver in (diffrax.Euler(), diffrax.Heun(), diffrax.Tsit5())
+)
+ORDERS = {
+    "LookaheadEuler": (1, 0.15),
+    "Heun": (2, 0.15),
+    "Bosh3": (3, 0.15),
+    "Tsit5": (5, 0.4),
+}
+
+
+@pytest.mark.parametrize(
+    "flow, f, w0, t1",
+    [
+        (VARYING, ctopt.problems.Rosenbrock(2.0), [-1, 1], 5),
+        (ctopt.su_boyd_candes(), curved, W0, 5),
+    ],
+)
+def test_the_orders_of_four_solvers(flow, f, w0, t1):
+    solvers = ctopt.LookaheadEuler(), diffrax.Heun(), diffrax.Bosh3(), diffrax.Tsit5()
+    studies = ctopt.convergence([ctopt.Method(flow, s) for s in solvers], f, w0, t1)
+    for name, (order, margin) in ORDERS.items():
+        assert studies[name].order == pytest.approx(order, abs=margin), studies[name]
+        assert f"{studies[name].order:.2f}" in str(studies)
+
+
+def test_leapfrog_keeps_its_order_from_a_singular_start():
+    method = ctopt.Method(
+        ctopt.ISHD(lambda t: 3 / t + 0.5, 0.1), ctopt.ConformalLeapfrog()
+    )
+    assert ctopt.convergence(method, curved, W0, 5).order == pytest.approx(2, abs=0.1)
+
+
+def test_errors_against_scipy():
+    method, ts = ctopt.Method(VARYING, diffrax.Heun()), 0.5 * np.arange(1, 9)
+    study = ctopt.convergence(method, curved, W0, 4, steps=[0.1])
+    gaps = (
+        ctopt.iterate(method, curved, W0, 0.1, 40, every=5).ws[1:]
+        - ishd_by_scipy(varying_coefficients, 0 * W0, 0, ts)[0]
+    )
+    close(study.errors, np.linalg.norm(gaps, axis=1).max(), 1e-7)
+    assert (
+        study.num_grads == 81 and study.order is None and "Add smaller" in study.advice
+    )
+
+
+def test_three_tenths_take_three_steps():
+    study = ctopt.convergence(EULER, bowl, 1.0, 0.3, steps=[0.1])
+    assert study.num_grads == 3
+    close(study.errors, np.exp(-0.3) - 0.729, 1e-7)
+
+
+def test_steps_that_do_not_divide_the_span():
+    steps = [0.0071, 0.057, 0.0137, 0.029]
+    study = ctopt.convergence(HEUN, curved, W0, 1, steps=steps)
+    assert study.steps.tolist() == sorted(steps, reverse=True)
+    assert study.order == pytest.approx(2, abs=0.15)
+
+
+def test_float32_callers_get_float64():
+    f = ctopt.problems.Rosenbrock(2.0)
+    with jax.enable_x64(False):
+        study = ctopt.convergence(TSIT5, f, np.float32([-1, 1]), 1)
+        assert jax.numpy.zeros(1).dtype == "float32"
+    assert study.order == pytest.approx(5, abs=0.4) and study.errors.min() < 1e-11
+
+
+def test_points_are_left_out_with_a_reason():
+    f, steps = ctopt.problems.Rosenbrock(2.0), 0.5 ** np.arange(1, 15)
+    study = ctopt.convergence(TSIT5, f, [-1, 1], 1, steps=steps)
+    assert study.reasons[0] == "diverged" and study.reasons[-1] == "on the floor"
+    assert "not yet asymptotic" in study.reasons and "on the floor" in str(study)
+    assert study.order == pytest.approx(5, abs=0.4)
+
+
+def test_an_unstable_but_finite_step_is_left_out():
+    study = ctopt.convergence(EULER, bowl, 1.0, 20, steps=[2.5, 0.1, 0.05, 0.025])
+    assert np.isfinite(study.errors[0]) and study.reasons[0] == "diverged"
+    assert study.order == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "w0, steps, advice",
+    [
+        (W0, [1e-4, 5e-5, 2e-5], "larger steps"),
+        (0 * W0, None, "floor"),
+        (W0, [0.5, 0.25, 0.2], "smaller steps"),
+    ],
+)
+def test_too_few_points_give_advice(w0, steps, advice):
+    study = ctopt.convergence(TSIT5, curved, w0, 2, steps=steps)
+    assert study.order is None and advice in study.advice
+
+
+def test_nesterov_is_fitted_against_the_root_of_its_step():
+    study = ctopt.convergence(ctopt.nesterov(), curved, W0, 3)
+    close(study.deltas**2, study.steps)
+    assert study.order == pytest.approx(1, abs=0.1)
+
+
+def test_more_steps_compile_nothing_more():
+    f = Traced()
+    ctopt.convergence(HEUN, f, W0, 1, steps=[0.1])
+    traces, f.traces = f.traces, 0
+    ctopt.convergence(HEUN, f, W0, 1)
+    # Only the check of the start calls the objective again, once.
+    assert f.traces == 1 < traces
+
+
+def test_methods_with_one_name_stay_apart():
+    assert list(ctopt.convergence([EULER, EULER], bowl, 1.0, 1)) == [
+        "Euler (1)",
+        "Euler (2)",
+    ]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"t1": 0}, "`t1`"),
+        ({"steps": [0.1, -1]}, "`steps`"),
+        ({"steps": [8, 16]}, "`steps`"),
+        ({"w0": np.nan}, "NaN"),
+        ({"f": lambda w: -(w**4)}, "reference solution failed"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        ctopt.convergence(EULER, **{"f": bowl, "w0": 1.0, "t1": 1} | options)
