@@ -194,7 +194,7 @@ def convergence(studies: Any, *, x: str = "step", ax: "Axes | None" = None) -> "
         ax.plot(xs[~used], errors[~used], color=colour, markerfacecolor="none", **style)
         if study.order is not None:
             line = study.deltas[used] ** study.order
-            scale = np.exp(np.mean(np.log(errors[used] / line)))
+            scale = errors[used][-1] / line[-1]
             ax.plot(xs[used], scale * line, color=colour, linewidth=1.1)
     floor = min(study.floor for _, study in studies)
     if 0 < floor < np.inf:

@@ -60,7 +60,11 @@ def derive(
     if time_scale == "sqrt":
         raise no_ode(method.label, f"δ = √γ needs a symbolic form, but {obstacle}")
     is_optax = isinstance(method.solver, OptaxSolver)
-    found = examine(method)
+    try:
+        found = examine(method)
+    except (TypeError, ValueError) as error:
+        reason = "its step does not run on the gradient of a plain vector alone"
+        raise no_ode(method.label, reason) from error
     if found["jump"]:
         raise no_ode(method.label, "its step jumps where the gradient changes sign")
     if is_optax and (found["memory"] or resolution <= 1):

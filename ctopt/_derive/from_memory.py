@@ -7,7 +7,7 @@ the state lags S by a = −(I − A)⁻¹·DS[u₀], where A = ∂s⁺/∂s. So
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from jaxtyping import Array, PyTree
 from .._flow.base import AbstractFlow, State
 from .._inputs import as_positive
 from .._method.method import Method
+from .._method.optax_bridge import OptaxSolver
 from .._problem import Operator, Problem, gradient
 from .._tree import Scalar, combine, dtype_of, largest, where, zeros_like
 from .equation import Equation
@@ -33,7 +34,8 @@ class _Optimizer:
     A moment is a part of the state that has the parameters' structure.
     """
 
-    def __init__(self, factory: Callable, step: Scalar, w: PyTree[Array]):
+    def __init__(self, factory: Callable, step: Scalar, w: PyTree[Array], sweeps: int):
+        self.sweeps = sweeps  # One will do unless a moment is fed by a later one.
         self.optimizer, structure = factory(step), jax.tree.structure(w)
         is_moment = lambda x: jax.tree.structure(x) == structure
         parts, self.layout = jax.tree.flatten(self.optimizer.init(w), is_leaf=is_moment)
@@ -58,13 +60,13 @@ class _Optimizer:
         return change, [parts[i] for i in self.slots]
 
     def fixed_point(self, advance: Callable[[list], list]) -> list:
-        """Solve s = advance(s), where each moment is an average fed by earlier ones.
+        """Solve s = advance(s), where each moment is an average fed by other ones.
 
         Unlike a Krylov solve, this is as accurate for small entries as for large.
         """
         moments = self.blank
-        for i, decay in enumerate(self.decays):
-            fed = advance(moments)[i]
+        for i, decay in self.sweeps * list(enumerate(self.decays)):
+            fed = advance(_with(moments, i, self.blank[i]))[i]
             moments = _with(
                 moments, i, jax.tree.map(lambda x, b: x / (1 - b), fed, decay)
             )
@@ -81,10 +83,11 @@ class MemoryFlow(AbstractFlow):
     factory: Callable
     step: Scalar
     resolution: int = eqx.field(static=True)
+    sweeps: int = eqx.field(static=True)
 
     def __call__(self, t: Any, y: State, f: Problem, /) -> State:
         h = jnp.asarray(self.step, dtype_of(y))
-        optimizer = _Optimizer(self.factory, h, y)
+        optimizer = _Optimizer(self.factory, h, y, self.sweeps)
 
         def settle(g: PyTree, w: PyTree) -> tuple[PyTree, list]:
             moments = optimizer.fixed_point(lambda s: optimizer.update(g, s, w)[1])
@@ -104,12 +107,14 @@ class MemoryFlow(AbstractFlow):
 
 
 @eqx.filter_jit
-def _examine(method: Method) -> dict[str, Array]:
+def _examine(factory: Callable, sweeps: int) -> dict[str, Array]:
     """Hold the late-time model against the optimizer itself, at a fixed gradient."""
-    factory, step = method.solver.factory, jnp.asarray(1e-2)  # pyright: ignore[reportAttributeAccessIssue]
+    step = jnp.asarray(1e-2)
     w, g = jnp.array([0.3, -0.8, 1.4]), jnp.array([0.7, -1.3, 0.4])
-    optimizer, model = factory(step), _Optimizer(factory, step, w)
-    velocity = lambda h: MemoryFlow(factory, h, 0)(0.0, w, Operator(lambda _: g))
+    optimizer, model = factory(step), _Optimizer(factory, step, w, sweeps)
+    velocity = lambda h: MemoryFlow(factory, h, 0, sweeps)(
+        0.0, w, Operator(lambda _: g)
+    )
     moments = model.fixed_point(lambda s: model.update(g, s, w)[1])
     expected, after = model.update(g, moments, w)
     gap = lambda a, b: largest([0 * g, combine((1, a), (-1, b))])
@@ -148,18 +153,16 @@ class MemoryEquation(Equation):
         self._method, self.resolution = method, resolution
         if resolution > 1:
             raise ValueError("For an Optax optimizer, `resolution` can be 0 or 1.")
-        try:
-            with jax.enable_x64(True):
-                found = jax.tree.map(np.asarray, _examine(method))
-        except TypeError as error:
-            raise no_ode(
-                method.label, "its update needs more than a gradient"
-            ) from error
+        self._factory = cast(OptaxSolver, method.solver).factory
+        with jax.enable_x64(True):
+            self._sweeps = 1 if _examine(self._factory, 1)["fades"] else 2
+            found = jax.tree.map(np.asarray, _examine(self._factory, self._sweeps))
         reasons = {
             "fades": "at a fixed gradient its update does not settle as an average of "
             "fading memories would. A growing sum, a running maximum, a schedule or "
             "noise does that",
-            "smooth": "its update has a kink where its memory settles",
+            "smooth": "its update bends too sharply where its memory settles. If it "
+            "divides by a spread, as AdaBelief does, raise its `eps_root`",
             "scales": "its update is not proportional to the step",
         }
         for test, reason in reasons.items():
@@ -171,8 +174,8 @@ class MemoryEquation(Equation):
         return self._transient
 
     def flow(self, step: Any) -> MemoryFlow:
-        factory = self._method.solver.factory  # pyright: ignore[reportAttributeAccessIssue]
-        return MemoryFlow(factory, as_positive("step", step), self.resolution)
+        step = as_positive("step", step)
+        return MemoryFlow(self._factory, step, self.resolution, self._sweeps)
 
     def latex(self) -> str:
         lag = r" - \partial_s u\,(I - A)^{-1} DS[u_0] - \frac{1}{2} Du_0[u_0]"

@@ -31,7 +31,7 @@ def _plain(scalar: Any) -> str:
     }
     text = sympy.sstr(sympy.factor_terms(scalar.xreplace(greek)), order="rev-lex")
     text = (
-        re.sub(r"sqrt\((\w)\)", r"sqrt\1", text).replace("sqrt", "√").replace("-", "−")
+        re.sub(r"sqrt\((\w|\d+)\)", r"sqrt\1", text).replace("sqrt", "√").replace("-", "−")
     )
     for n in range(30, 1, -1):
         text = text.replace(f"**{n}", _superscript(n))
@@ -106,6 +106,8 @@ def equation_text(series: Series, root: int, style: Style) -> str:
     )
     for power, term in sorted(series, key=by_power):
         weight = _in_one_minus(series[power, term].xreplace({t: sympy.Symbol("t")}))
+        long = [n for n in weight.atoms(sympy.Rational) if min(abs(n.p), n.q) > 10**5]
+        weight = weight.xreplace({number: sympy.N(number, 6) for number in long})
         sign = 1 if term[0] == PATH else -1
         weight = (
             weight

@@ -20,7 +20,10 @@ k = sympy.Dummy("k", positive=True)
 
 
 def _rational(x: float, eps: float) -> sympy.Expr:
-    """The simplest fraction within rounding of x, so that 1 − 0.9 is 1/10."""
+    """The simplest number within rounding of x, so that 1 − 0.9 is 1/10."""
+    square = Fraction(x * x).limit_denominator(10**4)
+    if eps < 1e-10 and 0 < square < 10**4 and abs(square - x * x) <= 8 * eps * x * x:
+        return int(np.sign(x)) * sympy.sqrt(sympy.Rational(square))
     for digits in range(1, 19):
         guess = Fraction(x).limit_denominator(10**digits)
         # Cancellation leaves errors of the size of ε, so trust plain fractions more.

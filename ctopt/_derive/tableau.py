@@ -147,7 +147,7 @@ def record(method: Method, depth: int, *, first: bool = False) -> Tableau:
         now = Moment(grad, scalars.step, scalars.k, int(first))
         result, memory = advance(now, Node(slot=CURRENT), structure.unflatten(slots))
         *point_rows, result_row = _rows([*points, result], {})
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, sympy.SympifyError) as error:
         raise NotSymbolic("it does more to vectors than add and scale them") from error
     # The memory refers to the next x as such, so that x⁺ − x stays a displacement.
     memory_rows = _rows(jax.tree.leaves(memory), {result: {NEXT: sympy.S.One}})

@@ -1,5 +1,6 @@
 """Optax optimizers as methods, and methods as Optax optimizers."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, Int, PyTree
 
 from .._flow.base import GradientFlow, State
 from .._inputs import as_positive
-from .._problem import AbstractProblem, Memoized, Operator, as_problem, gradient
+from .._problem import AbstractProblem, Memoized, Operator, gradient, value
 from .._solver.base import AbstractFixedStepSolver, Step, fixed_step, forward_step
 from .._solver.inertial import AbstractKickSolver, DeferredKick
 from .._solver.recurrence import AbstractRecurrence
@@ -42,7 +43,7 @@ class OptaxSolver(AbstractFixedStepSolver):
         try:
             change, state = update(g, solver_state, y0)
         except TypeError:  # A line search asks for these by keyword.
-            f = as_problem(args).value
+            f = functools.partial(value, args)
             change, state = update(g, solver_state, y0, value=f(y0), grad=g, value_fn=f)
         y1 = cast_like(combine((1, y0), (1, change)), y0)
         return fixed_step(y0, y1, cast_like(state, solver_state))

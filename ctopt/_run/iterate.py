@@ -28,6 +28,7 @@ from .outcome import (
     start_faults,
 )
 from .progress import progress_meter
+from .sharding import automatically_sharded
 from .trajectory import Recorder, Trajectory, conclude
 
 _checkpoint: Any = jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
@@ -89,10 +90,11 @@ def step_checks(step: Any, t0: Any) -> dict[str, Any]:
 
 
 @compiled
+@automatically_sharded
 def _iterate(
-    method: Method,
     recorder: Recorder,
     w0: PyTree[Array],
+    method: Method,
     v0: PyTree[Array],
     times: tuple[Scalar, Scalar],
     checks: dict[str, Any],
@@ -192,5 +194,5 @@ def iterate(
     counts = as_count("num_steps", num_steps, 0), as_count("every", every, 1)
     recorder = Recorder(method.flow, problem, save)
     checks = step_checks(step, t0)
-    path = _iterate(method, recorder, w0, v0, (t0, step), checks, *counts, progress)
+    path = _iterate(recorder, w0, method, v0, (t0, step), checks, *counts, progress)
     return conclude(path | {"solver": method.label}, recorder, throw)

@@ -25,7 +25,7 @@ from .outcome import (
     start_faults,
 )
 from .restart import MOST_RESTARTS, run_with_restarts
-from .sharding import with_automatic_sharding
+from .sharding import automatically_sharded
 from .trajectory import Recorder
 
 DOPRI8_BELOW = 5e-6
@@ -83,7 +83,9 @@ def _standing(leg: Leg) -> tuple[Array, Any]:
     return ravel_pytree((leg.clock, leg.control._replace(misfit=0 * leg.clock)))
 
 
-def _solve(
+@compiled
+@automatically_sharded
+def solve(
     recorder: Recorder,
     w0: PyTree[Array],
     v0: PyTree[Array],
@@ -143,9 +145,3 @@ def _solve(
         "_last": leg.y,
         "_outcome": outcome,
     }
-
-
-@compiled
-def solve(recorder: Recorder, w0: PyTree[Array], *rest: Any) -> dict[str, Any]:
-    sharded = with_automatic_sharding(_solve, w0, recorder.save is None)
-    return sharded(recorder, w0, *rest)

@@ -43,12 +43,13 @@ def _notes(job: Hashable) -> dict[str, Any]:
     return {}
 
 
-def _hides_tracers(run: Callable, shapes: PyTree, rest: PyTree) -> bool:
+def _hides_tracers(run: Callable, arrays: PyTree, rest: PyTree) -> bool:
     """Whether `run` closes over a value that an enclosing `grad` or `vmap` traces."""
-    seen = _notes(signature((run, shapes, rest)))
+    seen = _notes(signature((run, arrays, rest)))
     if "is traced" not in seen:
         member = lambda arrays: run(*eqx.combine(arrays, rest))
-        seen["is traced"] = is_traced(jax.make_jaxpr(member)(shapes).consts)
+        first = jax.tree.map(lambda x: x[0], arrays)
+        seen["is traced"] = is_traced(jax.make_jaxpr(member)(first).consts)
     return seen["is traced"]
 
 
@@ -146,8 +147,7 @@ def sweep(
     count = _count_members(arrays)
     if block_size is not None:
         block_size = as_count("block_size", block_size, 1)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), arrays)
-    if is_transformed((run, arrays)) or _hides_tracers(run, shapes, rest):
+    if is_transformed((run, arrays)) or _hides_tracers(run, arrays, rest):
         member = lambda arrays: run(*eqx.combine(arrays, rest))
         return jax.lax.map(member, arrays, batch_size=block_size or _CPU_BLOCK)
     hosts, arrays = jax.process_count(), _on_host(arrays)

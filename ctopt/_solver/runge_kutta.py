@@ -86,9 +86,7 @@ def _stages(
 
     if size == 1:
         return jax.tree.map(lambda x: x[None], combine((h, slope))), y0, slope
-    empty = jax.tree.map(
-        lambda x: jnp.broadcast_to(jnp.zeros_like(x), (size, *x.shape)), y0
-    )
+    empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape), x.dtype), y0)
     rows: Any = np.arange(1, size, dtype="uint32"), lower, nodes.astype(h.dtype)
     return jax.lax.scan(stage, (store(empty, 0, slope), y0, slope), rows)[0]
 

@@ -88,6 +88,8 @@ FAST = {"b1": 0.5, "b2": 0.7, "eps_root": 0.1}
         with_optax("adamw", weight_decay=0.3, **FAST),
         with_optax("nadam", **FAST),
         with_optax("adabelief", **FAST),
+        with_optax("adamax", b1=0.5, b2=0.7, eps=0.3),
+        with_optax("novograd", b1=0.5, b2=0.7, eps_root=0.1),
         with_optax("rmsprop", decay=0.7, eps=0.1, momentum=0.5),
         ctopt.from_optax(
             lambda step: optax.chain(
@@ -148,7 +150,7 @@ def test_a_singular_flow_is_followed_from_later_on():
     [
         (with_optax("adagrad"), "growing sum"),
         (with_optax("amsgrad"), "running maximum"),
-        (with_optax("adamax"), "does not settle|kink"),
+        (with_optax("adabelief"), "raise its `eps_root`"),
         (with_optax("lion"), "jumps"),
         (with_optax("sign_sgd"), "jumps"),
         (with_optax("noisy_sgd", key=0), "no ODE"),

@@ -29,6 +29,9 @@ def test_text_and_latex():
     assert str(ctopt.derive(ctopt.nesterov(), 0)) == "Ẍ + (3/t)Ẋ = −∇f(X),  δ = √γ"
     text = "(1 − μ)Ẋ + (γ(1 + μ)/2)Ẍ = −∇f(X),  δ = γ"
     assert str(ctopt.derive(ctopt.heavy_ball(mu))) == text
+    for m, damping in (0.1, "(√10/5)"), (np.pi, "3.54491"):
+        text = str(ctopt.derive(ctopt.nesterov(strong_convexity=m), 0))
+        assert text == f"Ẍ + {damping}Ẋ = −∇f(X),  δ = √γ"
     equation = ctopt.derive(optimistic)
     assert equation.latex() == (
         r"\dot{X} + \frac{\gamma}{2}\,\ddot{X} = -\nabla f(X) - \gamma\,"

@@ -77,19 +77,22 @@ def test_steps_that_do_not_divide_the_span():
 
 
 def test_float32_callers_get_float64():
-    f = ctopt.problems.Rosenbrock(2.0)
     with jax.enable_x64(False):
-        study = ctopt.convergence(TSIT5, f, np.float32([-1, 1]), 1)
+        study = ctopt.convergence(TSIT5, curved, np.float32(W0), 1)
         assert jax.numpy.zeros(1).dtype == "float32"
     assert study.order == pytest.approx(5, abs=0.4) and study.errors.min() < 1e-11
 
 
 def test_points_are_left_out_with_a_reason():
-    f, steps = ctopt.problems.Rosenbrock(2.0), 0.5 ** np.arange(1, 15)
-    study = ctopt.convergence(TSIT5, f, [-1, 1], 1, steps=steps)
+    study = ctopt.convergence(TSIT5, curved, 2 * W0, 4, steps=0.5 ** np.arange(14))
     assert study.reasons[0] == "diverged" and study.reasons[-1] == "on the floor"
     assert "not yet asymptotic" in study.reasons and "on the floor" in str(study)
     assert study.order == pytest.approx(5, abs=0.4)
+
+
+def test_a_slope_that_has_not_come_down_to_the_order_is_withheld():
+    study = ctopt.convergence(TSIT5, ctopt.problems.Rosenbrock(), [-1.2, 1], 1)
+    assert study.order is None and "but the solver is of order 5" in study.advice
 
 
 def test_an_unstable_but_finite_step_is_left_out():
