@@ -188,6 +188,8 @@ def as_problem(f: Problem) -> AbstractProblem:
             "`f` must be a function of w, a `ctopt.Operator` or a `ctopt.Game`, but "
             f"it is of type {type(f).__name__}. In plain Diffrax, pass it as `args`."
         )
+    if type(f).__hash__ is None and jax.tree_util.all_leaves([f]):
+        f = f.__call__  # `jit` needs a hash, which a plain dataclass lacks.
     return Objective(f)
 
 

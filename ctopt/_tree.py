@@ -48,13 +48,18 @@ def combine(*pairs: tuple[Any, PyTree[Array]]) -> PyTree[Array]:
     """The sum of `weight * tree` over the pairs, in the trees' own dtypes."""
     weights, trees = zip(*pairs, strict=True)
 
-    def scale(weight: Any, leaf: Array) -> Array:
-        if type(weight) in (int, float):  # NumPy's floats would widen the leaf.
-            return leaf if weight == 1 else weight * leaf
-        return jnp.asarray(weight, leaf.dtype) * leaf
+    @functools.cache
+    def cast(index: int, dtype: Any) -> Any:
+        weight = weights[index]
+        # Python's numbers adapt to the leaf; NumPy's would widen it.
+        return weight if type(weight) in (int, float) else jnp.asarray(weight, dtype)
+
+    def scale(index: int, leaf: Array) -> Array:
+        is_one = type(weights[index]) is int and weights[index] == 1
+        return leaf if is_one else cast(index, leaf.dtype) * leaf
 
     def total(*leaves: Array) -> Array:
-        return functools.reduce(operator.add, map(scale, weights, leaves))
+        return functools.reduce(operator.add, map(scale, range(len(leaves)), leaves))
 
     return jax.tree.map(total, *trees)
 

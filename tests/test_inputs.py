@@ -1,5 +1,6 @@
 """Input as users type it, through both drivers."""
 
+import dataclasses
 import math
 
 import equinox as eqx
@@ -36,6 +37,17 @@ def test_numbers_in_any_container(run):
     parts = run(lambda w: bowl(w["a"]) + bowl(w["b"]), {"a": 1, "b": [2]}).w
     close(parts, {"a": expected[0], "b": expected[1:]}, 1e-9)
     close(run(bowl, [1, 2], v0=[0, 0]).w, expected, 1e-12)
+
+
+def test_a_dataclass_as_the_objective():
+    @dataclasses.dataclass
+    class Loss:
+        scale: float
+
+        def __call__(self, w):
+            return self.scale * bowl(w)
+
+    close(iterate(Loss(1.0), W0).w, iterate(bowl, W0).w)
 
 
 @both

@@ -48,13 +48,13 @@ def derive(
     _check_limit(resolution, _HIGHEST_FROM_CODE, "A derivation")
     _refuse_switches(method)
     # Imported here, because SymPy is slow to load.
-    from .symbolic import SymbolicEquation
+    from .symbolic import derive_symbolically
     from .tableau import record
 
     try:
         record(method, 1)
         _check_limit(resolution, _HIGHEST_SYMBOLIC, "A symbolic derivation")
-        return SymbolicEquation(method, resolution, _ROOTS[time_scale])
+        return derive_symbolically(method, resolution, _ROOTS[time_scale])
     except NotSymbolic as error:
         obstacle = str(error)
     if time_scale == "sqrt":

@@ -31,7 +31,9 @@ def _plain(scalar: Any) -> str:
     }
     text = sympy.sstr(sympy.factor_terms(scalar.xreplace(greek)), order="rev-lex")
     text = (
-        re.sub(r"sqrt\((\w|\d+)\)", r"sqrt\1", text).replace("sqrt", "√").replace("-", "−")
+        re.sub(r"sqrt\((\w|\d+)\)", r"sqrt\1", text)
+        .replace("sqrt", "√")
+        .replace("-", "−")
     )
     for n in range(30, 1, -1):
         text = text.replace(f"**{n}", _superscript(n))

@@ -44,12 +44,16 @@ def _find_scale(tableau: Tableau, label: str, root: int | None) -> tuple[int, in
 
 
 class SymbolicEquation(Equation):
-    def __init__(self, method: Method, resolution: int, root: int | None):
-        self.resolution, self._label = resolution, method.label
-        self._tableaus = [
-            record(method, resolution + 2, first=f) for f in (True, False)
-        ]
-        self.root, self.order = _find_scale(self._tableau, method.label, root)
+    def __init__(
+        self,
+        first: Tableau,
+        later: Tableau,
+        label: str,
+        resolution: int,
+        root: int | None,
+    ):
+        self.resolution, self._label, self._tableaus = resolution, label, [first, later]
+        self.root, self.order = _find_scale(later, label, root)
         self._series = expand.literal(self._tableau, self.root, resolution)
         self._is_reduced = False
         if not self.symbols:
@@ -172,3 +176,12 @@ class SymbolicEquation(Equation):
 
     def __repr__(self) -> str:
         return f"{equation_text(self._series, self.root, TEXT)},  {self.time_scale}"
+
+
+# The same recurrence gets the same equation, whose flows are then compiled already.
+_equation = functools.lru_cache(64)(SymbolicEquation)
+
+
+def derive_symbolically(method: Method, resolution: int, root: int | None) -> Equation:
+    first, later = (record(method, resolution + 2, first=x) for x in (True, False))
+    return _equation(first, later, method.label, resolution, root)

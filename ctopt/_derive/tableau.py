@@ -85,6 +85,9 @@ class Tableau:
     result: Row
     memory: list[Row]
 
+    def __hash__(self) -> int:
+        return hash(tuple(self.weights()))
+
     def map(self, fn: Callable[[Any], Any]) -> "Tableau":
         each = lambda row: {slot: fn(weight) for slot, weight in row.items()}
         points, memory = (list(map(each, rows)) for rows in (self.points, self.memory))

@@ -1,6 +1,7 @@
 """Optax optimizers as methods, and methods as Optax optimizers."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -117,7 +118,7 @@ def to_optax(
         state: MethodState,
         params: PyTree[Array] = None,
         *,
-        value_fn: Callable[[PyTree], Scalar] | None = None,
+        value_fn: Callable[..., Scalar] | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree[Array], MethodState]:
         if params is None:
@@ -125,7 +126,10 @@ def to_optax(
         w, model = eqx.partition(params, eqx.is_inexact_array)
         loss = _MissingValueFn(label)
         if value_fn is not None:
-            loss = lambda w: value_fn(eqx.combine(w, model))
+            # As in Optax's line searches, the loss gets the keywords that it names.
+            named = inspect.signature(value_fn).parameters.keys() - {"value", "grad"}
+            keywords = {name: extra_args[name] for name in named & extra_args.keys()}
+            loss = lambda w: value_fn(eqx.combine(w, model), **keywords)
         f = Memoized(loss, (w, cast_like(updates, w)))
         gradient(f, w)  # Refuses complex parameters.
         t, h = clock(state.count, state.elapsed, dtype_of(w))

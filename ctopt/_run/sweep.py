@@ -21,7 +21,7 @@ from .._compile import compiled
 from .._inputs import as_array, as_count, is_number_list, is_traced, is_transformed
 from .._tree import signature
 
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 2**14
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 256, 2**14
 _TRIALS = 2
 
 

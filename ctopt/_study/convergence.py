@@ -154,7 +154,12 @@ class _Bench:
         rounding = (
             np.finfo(float).eps * np.linalg.norm(reference.positions, axis=1).max()
         )
-        return error, max(reference.floor, rounding * (1 + count / 16) ** 0.5), grads, size
+        return (
+            error,
+            max(reference.floor, rounding * (1 + count / 16) ** 0.5),
+            grads,
+            size,
+        )
 
     def study(
         self, label: str, method: Method, steps: Any, resolution: int | None

@@ -62,9 +62,8 @@ def smooth():
             ratios.append(
                 race(f"ISHD, {name}, {target:.0e}", ours, others, exact, target)
             )
-    print(
-        f"| geometric mean of these | | **{np.exp(np.log(ratios).mean()):.2f}×** | | | | |"
-    )
+    mean = np.exp(np.log(ratios).mean())
+    print(f"| geometric mean of these | | **{mean:.2f}×** | | | | |")
 
 
 def _stiff_flows(w0):
@@ -91,8 +90,10 @@ def stiff_large():
             "LSODA": peers.with_scipy(
                 field, "LSODA", *problem, lambda t, y, j=jacobian: j
             ),
-            **diffrax_peers([diffrax.Kvaerno5()], field, *problem),
         }
+        # Diffrax's solvers take minutes on ISHD here, and its explicit ones on both.
+        if len(y0) == 1:
+            others |= diffrax_peers([diffrax.Kvaerno5()], field, *problem)
         race(
             f"stiff {name}, 2,000 unknowns",
             with_ctopt(flow, f, w0, t1),

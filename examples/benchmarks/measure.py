@@ -54,7 +54,7 @@ def enter_at_accuracy(name, solve, exact, target):
     """Enter `solve(tolerance)` at the loosest tolerance that meets the target.
 
     The error is relative, in the norm of the last axis; for a batch, its 90th
-    percentile. Tolerances fall by eighths of a decade.
+    percentile. Near the target, tolerances fall by eighths of a decade.
     """
     tolerance = min(1000 * target, 1e-2)
     entry = enter(name, lambda: solve(tolerance))
@@ -63,7 +63,9 @@ def enter_at_accuracy(name, solve, exact, target):
         entry.error = np.quantile(gaps / np.linalg.norm(exact, axis=-1), 0.9)
         if entry.error <= target:
             return entry
-        tolerance /= 10 ** (0.125 if entry.error < 10 * target else 0.5)
+        tolerance /= np.clip(
+            np.nan_to_num(entry.error / target, nan=99) ** 0.5, 1.33, 10
+        )
         if tolerance < 1e-15:
             raise RuntimeError(f"{name} never reached an error of {target}.")
 
@@ -80,7 +82,7 @@ HEADER = """\
 def report(work, ours, *peers, budget=2.0):
     """Time all in turn for some rounds, and print a row on each one's best time."""
     entries, began, rounds = (ours, *peers), time.perf_counter(), 0
-    while rounds < 2 or time.perf_counter() - began < budget:
+    while not rounds or time.perf_counter() - began < budget:
         for entry in entries:
             entry.warm = min(entry.warm, seconds(entry.call))
         rounds += 1

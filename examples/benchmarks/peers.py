@@ -55,7 +55,8 @@ def with_scipy(field, method, y0, args, t1, jacobian=None):
     flat, unravel = ravel_pytree(y0)
     slope = lambda z: ravel_pytree(field(0.0, unravel(z), args))[0]
     compiled, derivative = jax.jit(slope), jax.jit(jax.jacfwd(slope))
-    jacobian = jacobian or (lambda t, z: np.asarray(derivative(z)))
+    if jacobian is None:
+        jacobian = lambda t, z: np.asarray(derivative(z))
     options = {} if method == "DOP853" else {"jac": jacobian}
 
     def solve(tolerance):

@@ -27,7 +27,9 @@ if __name__ == "__main__":
         from measure import HEADER
 
         device = jax.devices()[0].device_kind
-        print(f"\n{names[0]}: JAX {jax.__version__} on {device}\n\n{HEADER}")
+        print(f"\n{names[0]}: JAX {jax.__version__} on {device}\n")
+        if names != ["width"]:
+            print(HEADER)
         jax.jit(lambda x: x + 1)(1.0)  # JAX's own start-up is charged to no one.
         getattr(__import__(MODULES[names[0]]), names[0])()
     else:

@@ -27,14 +27,14 @@ def error_study():
     )
     start, args = peers.at_rest(w0), (f, 0.5, 0.1)
 
-    def plain_loop(budget):
+    def plain_loop(as_step):
         exact = peers.diffrax_solve(
             peers.ishd_field, diffrax.Dopri8(), start, args, t1, 1e-13
         )
         term, errors = diffrax.ODETerm(peers.ishd_field), []
         for solver in solvers:
             for n in map(int, counts):
-                h = budget(t1 / n)
+                h = as_step(t1 / n)
                 solution = diffrax.diffeqsolve(term, solver, 0.0, t1, h, start, args)
                 errors.append(np.linalg.norm(solution.ys[0][0] - exact))
         return errors
@@ -60,9 +60,7 @@ def derivations():
     )
     for method in methods:
         time = seconds(lambda method=method: str(ctopt.derive(method, 4).reduced()))
-        print(
-            f"| derive, reduce and print {method.label} to resolution 4 | | | | {time:.2f} s | | |"
-        )
+        print(f"| `derive` {method.label}, r = 4 | | | | {time:.2f} s | | |")
     f, w0 = workloads.logistic(2000, 200)
     method, repeats = ctopt.Method(ctopt.ISHD(0.5, 0.1), ctopt.LookaheadEuler()), 100
     for r in 1, 4:

@@ -91,9 +91,17 @@ def test_on_a_filtered_equinox_model(method):
     close(arrays(model), arrays(ctopt.iterate(method, loss, start, 0.1, 4).w))
 
 
-def test_in_optimistix():
-    f = lambda w, _: curved(w - 1)
-    optimizer = ctopt.to_optax(ctopt.heavy_ball(0.5), 0.1)
+def test_the_loss_gets_the_keywords_that_it_names():
+    optimizer, f = ctopt.to_optax(TSIT5, 0.1), lambda w, scale: scale * curved(w)
+    change, _ = optimizer.update(
+        jax.grad(f)(W0, 2), optimizer.init(W0), W0, value_fn=f, scale=2, other=0
+    )
+    close(W0 + change, ctopt.iterate(TSIT5, lambda w: f(w, 2), W0, 0.1, 1).w)
+
+
+@pytest.mark.parametrize("method", [ctopt.heavy_ball(0.5), ctopt.extragradient()])
+def test_in_optimistix(method):
+    f, optimizer = lambda w, _: curved(w - 1), ctopt.to_optax(method, 0.1)
     solver = optimistix.OptaxMinimiser(optimizer, 1e-10, 1e-10)
     close(
         optimistix.minimise(f, solver, jnp.asarray(W0), max_steps=2000).value, 1, 1e-7

@@ -84,7 +84,8 @@ def test_float32_callers_get_float64():
 
 
 def test_points_are_left_out_with_a_reason():
-    study = ctopt.convergence(TSIT5, curved, 2 * W0, 4, steps=0.5 ** np.arange(14))
+    method = ctopt.Method(ctopt.ISHD(1.0, 0.1), diffrax.Tsit5())
+    study = ctopt.convergence(method, curved, W0, 8, steps=0.5 ** np.arange(-1, 12))
     assert study.reasons[0] == "diverged" and study.reasons[-1] == "on the floor"
     assert "not yet asymptotic" in study.reasons and "on the floor" in str(study)
     assert study.order == pytest.approx(5, abs=0.4)
