@@ -1,0 +1,93 @@
+"""The manual and the examples run, and say what is true."""
+
+import inspect
+import operator
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+from matplotlib import pyplot
+
+import ctopt
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GALLERY = ROOT / "examples/gallery"
+SCRIPTS = [path.stem for path in sorted(GALLERY.glob("*.py")) if path.stem != "common"]
+
+
+@pytest.fixture(autouse=True)
+def _as_a_new_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_rank_promotion("allow"):
+        yield
+    pyplot.close("all")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
+)
+def test_every_code_block_runs_and_prints_what_follows_it(page, capsys):
+    text, names = page.read_text("utf-8"), {"__name__": "manual"}
+    with jax.enable_x64("jax_enable_x64" in text):
+        for language, block in re.findall(r"```(python|text)\n(.*?)```", text, re.S):
+            if language == "python":
+                capsys.readouterr()
+                exec(block, names)
+            else:
+                assert block.strip() in capsys.readouterr().out
+    assert "ctopt" in names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_lists_each_public_name_with_its_parameters():
+    rows = dict(re.findall(r"^\| `([\w.]+)(.*?)` \|", (ROOT / "docs/api.md").read_text("utf-8"), re.M))
+    public = set(ctopt.__all__) - {"plot", "problems"}
+    for module in "plot", "problems":
+        public |= {f"{module}.{name}" for name in getattr(ctopt, module).__all__}
+    assert rows.keys() == public
+    for name, parameters in rows.items():
+        thing = operator.attrgetter(name)(ctopt)
+        assert thing.__doc__
+        if parameters:
+            assert parameters == f"({', '.join(inspect.signature(thing).parameters)})"
+
+
+def test_the_quickstart():
+    with jax.enable_x64(False):
+        studies = runpy.run_path(str(ROOT / "examples/quickstart.py"))["studies"]
+    orders = [study.order for study in studies.values()]
+    assert orders[:3] == pytest.approx([1, 2, 3], abs=0.15)
+    assert orders[3] == pytest.approx(5, abs=0.4) and Path("quickstart.png").exists()
+
+
+CLAIMS = {
+    "acceleration": lambda s: abs(s["rate"].rate - 2) < 0.1,
+    "adam_flow": lambda s: s["result"].errors[1][-1] < s["result"].errors[0][-1] / 5,
+    "learned_ishd": lambda s: all(2 * row["tuned ISHD"] <= row["Nesterov at 1/L"] for row in s["counts"]),
+    "lookahead_limit": lambda s: abs(s["study"].order - 1) < 0.15,
+    "own_rule": lambda s: abs(s["studies"]["resolution 1"].order - 2) < 0.2,
+    "restarts": lambda s: s["runs"]["gradient"].values[-1] < s["runs"]["no restart"].values[-1] / 1e3,
+    "train_digits": lambda s: s["accuracies"][-1] >= 0.95,
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_gallery(name, monkeypatch):
+    monkeypatch.syspath_prepend(GALLERY)
+    monkeypatch.setattr(sys, "argv", [name, "--small"])
+    results = runpy.run_path(str(GALLERY / f"{name}.py"))
+    assert [path.stem for path in Path().iterdir()] == [name]
+    assert f"gallery/{name}.py" in (ROOT / "docs/gallery.md").read_text("utf-8")
+    assert name not in CLAIMS or CLAIMS[name](results)
