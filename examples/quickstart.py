@@ -19,7 +19,8 @@ methods = [ctopt.Method(flow, solver) for solver in solvers]
 path = ctopt.simulate(flow, f, w0, t1=60.0)
 print(f"The flow takes f from {path.values[0]:.4f} to {path.values[-1]:.4f}.")
 runs = {m.label: ctopt.iterate(m, f, w0, step=0.5, num_steps=120) for m in methods}
-studies = ctopt.convergence(methods, f, w0, t1=5.0)
+# From t0 = 0, where α is singular, Tsit5's first few steps would cap its order near 4.
+studies = ctopt.convergence(methods, f, w0, t0=1.0, t1=6.0)
 print(studies)
 
 figure, axes = pyplot.subplots(1, 3, figsize=(12.5, 3.7), layout="constrained")

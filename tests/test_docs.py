@@ -28,7 +28,9 @@ def _as_a_new_user(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text("utf-8")],
+    ids=lambda page: page.name,
 )
 def test_every_code_block_runs_and_prints_what_follows_it(page, capsys):
     text, names = page.read_text("utf-8"), {"__name__": "manual"}
@@ -44,15 +46,23 @@ def test_every_code_block_runs_and_prints_what_follows_it(page, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
+    for target, anchor in re.findall(
+        r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")
+    ):
         assert (page.parent / target).exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            headings = re.findall(
+                r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M
+            )
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_reference_lists_each_public_name_with_its_parameters():
-    rows = dict(re.findall(r"^\| `([\w.]+)(.*?)` \|", (ROOT / "docs/api.md").read_text("utf-8"), re.M))
+    rows = dict(
+        re.findall(
+            r"^\| `([\w.]+)(.*?)` \|", (ROOT / "docs/api.md").read_text("utf-8"), re.M
+        )
+    )
     public = set(ctopt.__all__) - {"plot", "problems"}
     for module in "plot", "problems":
         public |= {f"{module}.{name}" for name in getattr(ctopt, module).__all__}
@@ -75,10 +85,14 @@ def test_the_quickstart():
 CLAIMS = {
     "acceleration": lambda s: abs(s["rate"].rate - 2) < 0.1,
     "adam_flow": lambda s: s["result"].errors[1][-1] < s["result"].errors[0][-1] / 5,
-    "learned_ishd": lambda s: all(2 * row["tuned ISHD"] <= row["Nesterov at 1/L"] for row in s["counts"]),
+    "learned_ishd": lambda s: all(
+        2 * row["tuned ISHD"] <= row["Nesterov at 1/L"] for row in s["counts"]
+    ),
     "lookahead_limit": lambda s: abs(s["study"].order - 1) < 0.15,
     "own_rule": lambda s: abs(s["studies"]["resolution 1"].order - 2) < 0.2,
-    "restarts": lambda s: s["runs"]["gradient"].values[-1] < s["runs"]["no restart"].values[-1] / 1e3,
+    "restarts": lambda s: (
+        s["runs"]["gradient"].values[-1] < s["runs"]["no restart"].values[-1] / 1e3
+    ),
     "train_digits": lambda s: s["accuracies"][-1] >= 0.95,
 }
 

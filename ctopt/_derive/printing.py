@@ -84,7 +84,7 @@ def _side(entries: list[tuple[sympy.Expr, Term]], style: Style) -> str:
     return text or "0"
 
 
-def _in_one_minus(coefficient: Any) -> sympy.Expr:
+def _in_one_minus(coefficient: Any) -> Any:
     """Factor, writing μ − 1 as −(1 − μ)."""
     number, factors = sympy.S.One, []
     coefficient = sympy.factor(coefficient)
@@ -96,25 +96,20 @@ def _in_one_minus(coefficient: Any) -> sympy.Expr:
     return sympy.Mul(number, *factors)
 
 
+def _reading_order(key: tuple[int, Term]) -> tuple:
+    power, (kind, body) = key
+    return power, kind, -body if kind == PATH else body
+
+
 def equation_text(series: Series, root: int, style: Style) -> str:
     """Derivatives of X on the left and terms in f on the right, by rising power."""
     names = ("γ", "δ") if style is TEXT else ("gamma", "delta")
     small = sympy.Symbol(names[root != 1])
     sides: dict[int, list] = {PATH: [], FIELD: []}
-    by_power = lambda key: (
-        key[0],
-        key[1][0],
-        -key[1][1] if key[1][0] == PATH else key[1][1],
-    )
-    for power, term in sorted(series, key=by_power):
+    for power, term in sorted(series, key=_reading_order):
         weight = _in_one_minus(series[power, term].xreplace({t: sympy.Symbol("t")}))
         long = [n for n in weight.atoms(sympy.Rational) if min(abs(n.p), n.q) > 10**5]
         weight = weight.xreplace({number: sympy.N(number, 6) for number in long})
         sign = 1 if term[0] == PATH else -1
-        weight = (
-            weight
-            if power == 0 and sign == 1
-            else sympy.Mul(sign, small**power, weight)
-        )
-        sides[term[0]].append((weight, term))
+        sides[term[0]].append((sympy.Mul(sign, small**power, weight), term))
     return f"{_side(sides[PATH], style)} = {_side(sides[FIELD], style)}"

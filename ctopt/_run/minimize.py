@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .._control import update_if
 from .._inputs import as_count, as_positive, as_scalar, as_start, is_transformed
 from .._method.method import Carry, Method, as_method
-from .._method.stability import estimate_eigenvalues, max_stable_step
 from .._problem import AbstractProblem, Problem
-from .._tree import Scalar, combine, dtype_of, norm, scatter_like
+from .._tree import Scalar, dtype_of, norm, scatter_like
 from .iterate import March, step_checks
 from .outcome import DIVERGED, OUT_OF_STEPS, has_grown, judge, start_faults
 from .progress import progress_meter
+from .safe_step import stable_limit
 from .trajectory import Recorder, Trajectory, conclude
 
 _CHECK_EVERY = 10
@@ -31,17 +32,10 @@ def _rounding_noise(problem: AbstractProblem, w: PyTree[Array]) -> Scalar:
 
 
 @eqx.filter_jit
-def _default_tolerance(problem: AbstractProblem, w0: PyTree[Array]) -> Scalar:
-    scale = jnp.minimum(norm(problem.gradient(w0)), 1)
-    tolerance = _DEFAULT_TOL[dtype_of(w0).itemsize] * scale
-    return jax.lax.stop_gradient(jnp.maximum(tolerance, _rounding_noise(problem, w0)))
-
-
-@eqx.filter_jit
 def _descend(
     march: March,
     w0: PyTree[Array],
-    tol: Scalar,
+    tol: Scalar | None,
     limit: Any,
     checks: dict[str, Any],
     progress: bool,
@@ -50,18 +44,31 @@ def _descend(
     problem, meter = march.problem, progress_meter(progress, 100)
     slope = lambda carry: norm(problem.gradient(march.position(carry)))
 
+    base = tol
+    if base is None:
+        scale = jnp.minimum(norm(problem.gradient(w0)), 1)
+        base = _DEFAULT_TOL[dtype_of(w0).itemsize] * scale
+
+    def target(carry: Carry) -> Scalar:
+        if tol is not None:
+            return tol
+        return jnp.maximum(base, _rounding_noise(problem, march.position(carry)))
+
     def goes_on(state: Any) -> Array:
-        k, carry, size, _ = state
-        return (size > tol) & (k < limit) & ~has_grown(march.position(carry), w0, 1e30)
+        k, carry, size, goal, _ = state
+        return (size > goal) & (k < limit) & ~has_grown(march.position(carry), w0, 1e30)
 
     def advance(state: Any) -> Any:
-        k, carry, _, bar = state
+        k, carry, _, goal, bar = state
         count = jnp.minimum(_CHECK_EVERY, limit - k)
-        carry = march.run(carry, k, count)
-        return k + count, carry, slope(carry), meter.step(bar, k / limit)
+        carry, k = march.run(carry, k, count), k + count
+        size = slope(carry)
+        # The noise belongs to a point, so an old reading may not end the run.
+        goal = update_if((size <= goal) | (k % 500 == 0), lambda: target(carry), goal)
+        return k, carry, size, goal, meter.step(bar, k / limit)
 
-    start = *resumed, slope(resumed[1]), meter.init()
-    k, carry, size, bar = jax.lax.while_loop(goes_on, advance, start)
+    start = *resumed, slope(resumed[1]), target(resumed[1]), meter.init()
+    k, carry, size, goal, bar = jax.lax.while_loop(goes_on, advance, start)
     meter.close(bar)
     flow, zero = march.method.flow, march.t0
     ((diverged_message, diverged),) = march.divergence(carry, w0).items()
@@ -71,7 +78,7 @@ def _descend(
             OUT_OF_STEPS,
             "The gradient was still above `tol` after `max_steps` ({k}). Raise either, "
             "or change the `step` or the method.",
-        ): size > tol,
+        ): size > goal,
     }
     outcome = judge(faults, march.time(k), k)
     spent = march.gradients(w0, None, k, march.method.evaluations(carry))
@@ -94,39 +101,6 @@ def _begin(march: March, w0: PyTree[Array]) -> tuple[Array, Carry]:
     return jnp.int32(0), march.begin(w0)
 
 
-@eqx.filter_jit
-def _secant(problem: AbstractProblem, w: PyTree[Array], step: Any) -> Scalar:
-    """The rate at which the gradient changes over one step of descent."""
-    g = problem.gradient(w)
-    ahead = problem.gradient(combine((1, w), (-step, g)))
-    rate = norm(combine((1, ahead), (-1, g))) / (step * norm(g))
-    return jnp.where(norm(g) > 0, jnp.nan_to_num(rate, nan=jnp.inf), 0)
-
-
-def _stable_limit(method: Method, problem: AbstractProblem, w: PyTree[Array]) -> float:
-    eigenvalues = estimate_eigenvalues(problem, w)
-    # Negative curvature is unstable at any step, and rightly so.
-    eigenvalues = abs(eigenvalues.real) + 1j * eigenvalues.imag
-    top = eigenvalues[abs(eigenvalues).argmax()]
-    top = top or float(norm(problem.gradient(w)) / (1 + norm(w))) or 1.0
-    # Curvature one step ahead can be far higher than here, as on a Huber loss.
-    size = abs(top)
-    while _secant(problem, w, np.float64(1 / size)) > 1.5 * size and size < 1e30:
-        size *= 2
-    top, eigenvalues = top * size / abs(top), eigenvalues * size / abs(top)
-    eigenvalues = np.where(abs(eigenvalues) > 1e-4 * size, eigenvalues, top)
-    try:
-        limit = max_stable_step(method, eigenvalues)
-    except ValueError as error:
-        raise ValueError(f"{error} Give `minimize` a `step`.") from None
-    if limit == 0:
-        raise ValueError(
-            f"{method.label} is unstable on this problem at every step. For a game, "
-            "use `ctopt.optimistic()` or `ctopt.extragradient()`."
-        )
-    return limit if limit < np.inf else 200 / size
-
-
 def minimize(
     method: Method,
     f: Problem,
@@ -141,15 +115,15 @@ def minimize(
     """Run until ‖∇f‖ ≤ `tol`, which is checked every ten steps, in constant memory.
 
     The default `tol` is 1e-7 in float64 and 1e-4 in float32, times ‖∇f(w0)‖ if that is
-    below 1. The default `step` is half the largest stable one, and falls if the
-    curvature rises on the way. The rows are the start and the end, and `.status` is
-    "converged", "diverged" or "out of steps".
+    below 1, and never below the gradient's rounding noise. The default `step` is half
+    the largest stable one, and falls if the curvature rises on the way. The rows are
+    the start and the end, and `.status` is "converged", "diverged" or "out of steps".
     """
     method = as_method(method)
     problem, w0, _ = as_start(f, w0)
     dtype, max_steps = dtype_of(w0), as_count("max_steps", max_steps, 0)
-    tol = _default_tolerance(problem, w0) if tol is None else as_positive("tol", tol)
-    tol, zero = as_scalar("tol", tol, dtype), as_scalar("t0", 0, dtype)
+    tol = None if tol is None else as_scalar("tol", as_positive("tol", tol), dtype)
+    zero = as_scalar("t0", 0, dtype)
 
     def run(step: Any, limit: int, resumed: Any, show: bool = False) -> Any:
         march = March(method, problem, zero, as_scalar("step", step, dtype))
@@ -176,13 +150,16 @@ def _with_chosen_step(
     progress: bool,
 ) -> dict[str, Any]:
     """Run in legs of doubling length. Start again if the step proves too long."""
-    step, wasted = _stable_limit(method, problem, w0) / 2, 0
+    path, _ = run(1.0, 0, None, progress)
+    if path["_outcome"].describe()[0] != OUT_OF_STEPS:  # Bad input, or already there.
+        return path
+    step, wasted = stable_limit(method, problem, w0) / 2, 0
     limit, resumed, retries = _FIRST_LEG, None, 0
     while True:
         path, resumed = run(step, min(limit, max_steps), resumed, progress)
         status, stable = path["_outcome"].describe()[0], step
         if status == OUT_OF_STEPS and limit < max_steps:
-            stable = _stable_limit(method, problem, method.flow.position(path["_last"]))
+            stable = stable_limit(method, problem, method.flow.position(path["_last"]))
             if step < 0.9 * stable:
                 limit *= 2
                 continue
@@ -191,14 +168,8 @@ def _with_chosen_step(
         if retries == 30:
             break
         wasted += path["num_grads"] or 0
-        step, limit, resumed, retries = (
-            min(step, stable) / 2,
-            _FIRST_LEG,
-            None,
-            retries + 1,
-        )
-    return (
-        path
-        if path["num_grads"] is None
-        else path | {"num_grads": path["num_grads"] + wasted}
-    )
+        step, limit, resumed = min(step, stable) / 2, _FIRST_LEG, None
+        retries += 1
+    if path["num_grads"] is not None:
+        path["num_grads"] += wasted
+    return path

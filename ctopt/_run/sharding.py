@@ -20,7 +20,7 @@ def automatically_sharded(driver: Callable[..., dict]) -> Callable[..., dict]:
     """
 
     @functools.wraps(driver)
-    def run(recorder: Recorder, w0: PyTree[Array], *rest: Any) -> dict[str, Any]:
+    def run(recorder: Recorder, w0: PyTree[Array], *rest: Any) -> Any:
         shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(w0)]
         mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
         if mesh is None:

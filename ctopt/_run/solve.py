@@ -1,4 +1,4 @@
-"""The compiled part of `simulate`: run until the end or a pause, and judge the result."""
+"""The compiled part of `simulate`: run to the end or a pause, and judge it."""
 
 from typing import Any, NamedTuple
 

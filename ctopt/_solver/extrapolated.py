@@ -9,7 +9,7 @@ from .._control import update_if
 from .._inputs import as_hyperparameter, is_traced
 from .._tree import Scalar, Vector, dot, dtype_of, norm, where, zeros_like
 from .inertia import AbstractInertia, Momentum, as_momentum, momentum_at
-from .recurrence import AbstractRecurrence, Moment, travel
+from .recurrence import AbstractRecurrence, Moment, computed_once, travel
 
 RESTARTS = "gradient", "function", "speed"
 # The first steps are plain descent, which always slows down (Su, Boyd and Candès).
@@ -65,7 +65,7 @@ class Extrapolated(AbstractRecurrence):
     def advance(self, now: Moment, x: Any, memory: _Memory) -> tuple[Any, _Memory]:
         stores_y = self.sequence == "lookahead"
         x, y = (x - memory.push, x) if stores_y else (x, x + memory.push)
-        g = now.grad(y)
+        g = computed_once(now.grad(y)) if stores_y else now.grad(y)
         if stores_y:
             x_next, displacement = y - now.step * g, memory.push - now.step * g
         else:
@@ -80,7 +80,7 @@ class Extrapolated(AbstractRecurrence):
             new = where(fires, zeros_like(new), new)._replace(watched=watched)
         if not stores_y:
             return x_next, new
-        y_next, push = travel(x_next, new.push)
+        y_next, push = travel(x_next, computed_once(new.push))
         return y_next, new._replace(push=push)
 
     def _clip(self, estimate: Any, g: Any) -> Any:

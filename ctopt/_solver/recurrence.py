@@ -48,7 +48,6 @@ def travel(start: Any, offset: Any) -> tuple[Any, Any]:
     On arrays that form lets XLA update both in place. On symbols it is a difference of
     the two points, so that an equation reads in X alone.
     """
-    offset = computed_once(offset)
     end = start + offset
     return end, offset if isinstance(start, Vector) else end - start
 

@@ -15,8 +15,8 @@ _TOO_COARSE = "Fewer than three errors lie on a line. Add smaller steps, or cut 
 _FLAT = "The error does not fall with the step, so the method follows another flow."
 _TOO_STEEP = (
     "The errors fall with slope {:.2f}, but the solver is of order {}, so they are not "
-    "yet asymptotic. Add smaller steps or, if those reach the floor, change `t1` or the "
-    "problem."
+    "yet asymptotic. Add smaller steps or, if those reach the floor, change `t1` or "
+    "the problem."
 )
 
 

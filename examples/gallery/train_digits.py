@@ -1,4 +1,4 @@
-"""Train an Equinox MLP on minibatches with ISHD and the lookahead step, through Optax."""
+"""Train an Equinox MLP on minibatches with the lookahead step, through Optax."""
 
 import equinox as eqx
 import jax

@@ -67,6 +67,16 @@ def test_float32():
     close(result.w, 3, 1e-3)
 
 
+def test_a_far_start_does_not_loosen_the_default_tolerance():
+    f = lambda w: w**4 / 1e6 + (w - 1) ** 2
+    close(ctopt.minimize(DESCENT, f, np.float32(1e4)).w, 1, 1e-3)
+
+
+def test_bad_input_is_named_before_a_step_is_chosen():
+    with pytest.raises(ValueError, match="NaN or infinite at w0"):
+        ctopt.minimize(DESCENT, jnp.sqrt, -1.0)
+
+
 def test_statuses_and_counts():
     f = Counted()
     short = ctopt.minimize(DESCENT, f, W0, 0.01, tol=1e-9, max_steps=25, throw=False)

@@ -113,8 +113,8 @@ np.testing.assert_array_equal(ctopt.sweep(run, np.arange(999.0)), np.arange(999)
 
 ON_TWO_HOSTS = """
 import sys, jax, numpy as np, ctopt
-address = "127.0.0.1:" + sys.argv[1]
-jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+address, host = "127.0.0.1:" + sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, host, coordinator_bind_address=address)
 def run(w):
     path = ctopt.simulate(ctopt.GradientFlow(), lambda w: w**2 / 2, w, 1)
     return path.w, jax.process_index() + 0 * w

@@ -16,7 +16,7 @@ schedule = lambda k: (k - 1) / (k + 2)
 def recipe(
     momentum=schedule, weights=(1,), decay=0.0, radius=lambda g: np.inf, restart=None
 ):
-    """The unified recipe, as a plain loop. Returns the iterates, y, and the restarts."""
+    """The recipe as a plain loop. Returns the iterates, y, and the restarts."""
     xs, ys, restarts, size = [W0], [], 0, np.linalg.norm
     history, average, k, g = [0 * W0] * len(weights), 0 * W0, 0, W0
     for _ in range(COUNT):
