@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from ._derive.derive import time_between_iterates
 from ._method.method import Method
 from ._method.stability import LATE, ROUNDING, mode_radii
 from ._run.trajectory import Trajectory
@@ -136,6 +137,14 @@ def paths(trajectories: Any, *, ax: "Axes | None" = None) -> "Axes":
     return _legend(ax)
 
 
+def _ode_times(run: Trajectory) -> np.ndarray:
+    ts = np.asarray(run.ts)
+    if run._method is None or run.step is None:
+        return ts
+    step = float(run.step)
+    return ts[0] + (ts - ts[0]) / step * time_between_iterates(run._method, step)
+
+
 def history(
     trajectories: Any,
     *,
@@ -144,7 +153,10 @@ def history(
     minimum: float | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The "value" less `minimum`, or the "gradient" norm, by "time" or "gradients"."""
+    """The "value" less `minimum`, or the "gradient" norm, by "time" or "gradients".
+
+    A method's time is that of its ODE, which for Nesterov's schedule is k·√step.
+    """
     excess = "$f$" if minimum is None else r"$f - f^\star$"
     columns = {
         "value": ("values", excess),
@@ -160,14 +172,16 @@ def history(
     for label, run in _runs(trajectories):
         if getattr(run, axis) is None:
             raise ValueError(
-                f"Only explicit methods in `iterate` count by row, not {label}."
+                f"The run {label} has no count of gradients at each row. Only "
+                "`iterate` keeps one, and not for implicit methods."
             )
         heights = np.asarray(getattr(run, column))
         if y == "value" and minimum is not None:
             heights = heights - float(minimum)
         else:
             is_positive &= not (heights < 0).any() and bool((heights > 0).any())
-        _draw(ax, getattr(run, axis), heights, label)
+        xs = _ode_times(run) if x == "time" else run.grads_spent
+        _draw(ax, xs, heights, label)
     if is_positive:
         ax.set_yscale("log", nonpositive="mask")
     ax.set(xlabel=x_name, ylabel=y_name)

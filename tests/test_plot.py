@@ -39,6 +39,15 @@ def test_history():
         plot.history(run, y="loss")
 
 
+def test_a_method_is_drawn_on_the_clock_of_its_ode():
+    for method, delta in (
+        (ctopt.nesterov(restart="speed"), 0.2),
+        (ctopt.nesterov(0.9), 0.04),
+    ):
+        ax = plot.history(ctopt.iterate(method, bowl, 1.0, 0.04, 3))
+        close(ax.lines[0].get_xdata(), delta * np.arange(4))
+
+
 def test_paths():
     game = ctopt.iterate(DESCENT, ctopt.problems.bilinear_game(), (1, 0), 0.1, 9)
     close(plot.paths(game).lines[0].get_xydata(), np.transpose(game.ws))

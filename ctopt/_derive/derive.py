@@ -1,10 +1,13 @@
 """Choose the route from a method to its ODE."""
 
+import dataclasses
+
 from .._inputs import as_count
 from .._method.method import Method, as_method
 from .._method.optax_bridge import OptaxSolver
 from .._method.slow_fast import SlowFast
 from .._solver.extrapolated import Extrapolated
+from .._solver.recurrence import AbstractRecurrence
 from .equation import Equation
 from .errors import NotSymbolic, no_ode
 from .from_memory import MemoryEquation
@@ -63,7 +66,8 @@ def derive(
     try:
         found = examine(method)
     except (TypeError, ValueError) as error:
-        reason = "its step does not run on the gradient of a plain vector alone"
+        cause = str(error).splitlines()[0].rstrip(".")
+        reason = f"its step fails on the gradient of a plain vector ({cause})"
         raise no_ode(method.label, reason) from error
     if found["jump"]:
         raise no_ode(method.label, "its step jumps where the gradient changes sign")
@@ -79,3 +83,16 @@ def derive(
         )
         raise no_ode(method.label, reason)
     return StepEquation(method, resolution)
+
+
+def time_between_iterates(method: Method, step: float) -> float:
+    """δ for a recurrence, its restarts and clipping aside. Otherwise the step."""
+    solver = method.solver
+    if isinstance(solver, Extrapolated):
+        plain = {"restart": None, "radius": None, "radius_per_gradient": None}
+        method = Method(method.flow, dataclasses.replace(solver, **plain))
+    try:
+        is_recurrence = isinstance(solver, AbstractRecurrence | SlowFast)
+        return derive(method, 0).delta(step) if is_recurrence else step
+    except ValueError:  # It has no ODE, and so no other clock.
+        return step

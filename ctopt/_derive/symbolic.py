@@ -39,7 +39,8 @@ def _find_scale(tableau: Tableau, label: str, root: int | None) -> tuple[int, in
     raise no_ode(
         label,
         f"{', and '.join(reasons)}, which is degenerate. δ = γ suits a momentum that "
-        "stays below 1, and δ = √γ a momentum of 1 − O(√γ)",
+        "stays below 1, and δ = √γ one of 1 − O(√γ). Neither suits a step that "
+        "decays with k",
     )
 
 

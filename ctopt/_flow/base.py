@@ -30,8 +30,8 @@ class AbstractFlow(eqx.Module):
         """The state at the start: the `y0` of `diffrax.diffeqsolve`."""
         if v0 is not None:
             raise ValueError(
-                "`v0` has no meaning here: this flow or method is of first order, so "
-                "the position decides the velocity."
+                "`v0` is for inertial flows. A flow of first order has no free "
+                "velocity, and a named optimizer starts with all its history at w0."
             )
         return w0
 

@@ -110,8 +110,8 @@ class Method(eqx.Module):
 def as_method(method: Any) -> Method:
     if not isinstance(method, Method):
         raise TypeError(
-            "`method` must be a method such as `ctopt.nesterov()` or "
-            f"`ctopt.Method(flow, solver)`, but it is {eqx.tree_pformat(method)}. "
-            "Wrap an Optax optimizer in `ctopt.from_optax`."
+            f"`method` must be a method, but it is {eqx.tree_pformat(method)}. Call a "
+            "named one, as in `ctopt.nesterov()`; give a flow a solver, with "
+            "`ctopt.Method`; or wrap an Optax optimizer in `ctopt.from_optax`."
         )
     return method

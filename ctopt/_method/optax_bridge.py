@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from .._flow.base import GradientFlow, State
-from .._inputs import as_positive
+from .._inputs import as_positive, is_traced
 from .._problem import AbstractProblem, Memoized, Operator, gradient, value
 from .._solver.base import AbstractFixedStepSolver, Step, fixed_step, forward_step
 from .._solver.inertial import AbstractKickSolver, DeferredKick
@@ -96,7 +96,10 @@ def to_optax(
     if isinstance(method.solver, AbstractKickSolver):
         method = Method(method.flow, DeferredKick(method.solver))
     step = step if callable(step) else as_positive("step", step)
-    flow = method.flow
+    flow, start = method.flow, jnp.asarray(t0, float)
+    for message, applies in flow.faults(start, start, None).items():
+        if not is_traced(applies) and applies:
+            raise ValueError(message.format(t=t0))
 
     def clock(count: Any, elapsed: Any, dtype: Any) -> tuple[Scalar, Scalar]:
         h = jnp.asarray(step(count) if callable(step) else step, dtype)

@@ -23,7 +23,14 @@ def _depth(update: Callable) -> int:
     required = [
         p for p in parameters if p.default is p.empty and p.kind < p.KEYWORD_ONLY
     ]
-    if len(required) < 4 or any(p.kind == p.VAR_POSITIONAL for p in required):
+    names = [p.name for p in required]
+    # Without k, the count would pass for x and give a wrong answer in silence.
+    lacks_k = len(names) > 2 and names[2] in ("x", "w", "z", "theta", "params")
+    if (
+        len(required) < 4
+        or lacks_k
+        or any(p.kind == p.VAR_POSITIONAL for p in required)
+    ):
         raise TypeError(
             "A rule must name its parameters: `update(grad, step, k, x, x_prev, ...)`, "
             f"newest first. This one takes {inspect.signature(update)}."

@@ -74,7 +74,8 @@ class March(eqx.Module):
             "The iterates diverged"
             + (", or an implicit equation went unsolved," if is_implicit else "")
             + " by step {k} (t = {t:g}). Lower the `step`; `max_stable_step` gives "
-            "the limit. If no step works, the gradient is NaN along the path."
+            "the limit. If no step works, the gradient is NaN, or a rule divides by "
+            "k, which starts at 0."
         )
         diverged = has_diverged(self.problem, self.position(carry), w0)
         return {(DIVERGED, message): diverged | ~is_finite(carry[0])}
@@ -195,4 +196,8 @@ def iterate(
     recorder = Recorder(method.flow, problem, save)
     checks = step_checks(step, t0)
     path = _iterate(recorder, w0, method, v0, (t0, step), checks, *counts, progress)
-    return conclude(path | {"solver": method.label}, recorder, throw)
+    return conclude(
+        path | {"solver": method.label, "step": step, "_method": method},
+        recorder,
+        throw,
+    )

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .._compile import join, split
 from .._flow.base import AbstractFlow, State
 from .._inputs import is_traced
+from .._method.method import Method
 from .._problem import AbstractProblem, OfModel
 from .._tree import Scalar, norm, row, size_of
 from .outcome import Outcome, enforce
@@ -102,6 +103,7 @@ class Trajectory:
     restart_times: Float[Array, " restarts"] | None = None
     _clocks: Float[Array, " rows"] | None = None
     _reader: Callable | None = None
+    _method: Method | None = None
     _is_shared: bool = False
     _success: str = "finished"
 

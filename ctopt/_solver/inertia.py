@@ -1,6 +1,7 @@
 """Estimates of the next displacement, and the momentum that scales them."""
 
 import abc
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -108,6 +109,11 @@ def as_momentum(momentum: Momentum | None) -> Momentum:
             "`momentum` must be one number, a function of k and the step, or None "
             f"for Nesterov's schedule, but it is {momentum!r}."
         )
+    if inspect.isfunction(momentum):
+        try:
+            inspect.signature(momentum).bind("k", "step")
+        except TypeError:
+            raise TypeError("A `momentum` function takes k and the step.") from None
     return as_hyperparameter(momentum)
 
 

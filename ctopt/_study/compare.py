@@ -101,10 +101,10 @@ def compare(
         run = iterate(method, problem, w0, step, num_steps, throw=False)
         states = jax.tree.map(np.asarray, run._rows)
         iterates = method.flow.position(states)
-        if not np.isfinite(as_matrix(iterates)[start + reach]).all() or (
-            not run.ok and run._outcome.k <= start
-        ):
-            start = int(reach)
+        if not run.ok:
+            start = int(reach)  # Later iterates may be past use.
+            if run._outcome.k <= 2 * reach + 1:
+                raise RuntimeError(run.message)
         ends = [row(iterates, k) for k in ([0, -1] if run.ok else [0])]
         eigenvalues = np.concatenate([estimate_eigenvalues(problem, w) for w in ends])
         for resolution, equation in equations.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_AGREEMENT = 0.1
+_AGREEMENT = 0.06
 _FEWEST_POINTS = 4
 
 
@@ -41,10 +41,10 @@ def _fit(kind: str, x: np.ndarray, y: np.ndarray) -> Rate | None:
     """A line, if both halves of the data have its slope and lie close to it."""
     slope, intercept = np.polyfit(x, y, 1)
     middle = len(x) // 2
-    halves = slice(middle + 1), slice(middle - 1, None)
+    halves = slice(middle + 1), slice(middle, None)
     early, late = (np.polyfit(x[half], y[half], 1)[0] for half in halves)
     scatter = np.std(y - slope * x - intercept) / np.ptp(y)
-    if abs(early - late) > _AGREEMENT * -slope or scatter > _AGREEMENT / 2:
+    if abs(early - late) > _AGREEMENT * -slope or scatter > _AGREEMENT:
         return None
     return Rate(kind, float(-slope), float(np.exp(intercept)))
 
@@ -66,8 +66,10 @@ def fit_rate(ts: Any, values: Any) -> Rate:
     floor = 100 * eps * abs(values).max(initial=0)
     if (values < -floor).any():
         return Rate(advice="Some values are negative. Subtract the minimum, f*.")
+    # A curve that goes on falling below rounding is used until near where it stops.
+    floor = min(floor, 100 * abs(values[-(len(values) // 10 + 1) :]).max(initial=0))
     end = ts[values > floor].max(initial=0)
-    is_late = (ts >= end / 4) & (ts <= end) & (ts > 0)
+    is_late = (ts >= end / 4) & (ts <= end) & (ts > 0) & (values > 0)
     ts, values = _envelope(ts[is_late], values[is_late])
     if len(ts) < _FEWEST_POINTS:
         return Rate(advice="The envelope has too few points. Run longer, or save more.")
@@ -81,4 +83,7 @@ def fit_rate(ts: Any, values: Any) -> Rate:
         return fits[0]
     if fits:
         return Rate(advice="Both laws fit so short a span. Run longer.")
-    return Rate(advice="Neither law fits: the rate is still changing. Run longer.")
+    return Rate(
+        advice="Neither law fits. Run longer or, if the curve has flattened into "
+        "noise, tighten the tolerance or pass only the part before."
+    )

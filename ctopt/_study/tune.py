@@ -94,7 +94,7 @@ def tune(
     loss: Callable[[Trajectory], Scalar] = _log_gradient_norm,
     progress: bool = False,
 ) -> Tuned:
-    """Lower the mean of log₁₀‖∇f‖ after `num_steps` steps, with Adam.
+    """Lower the mean of log₁₀‖∇f‖ after `num_steps` steps, down to rounding, by Adam.
 
     It learns the step and every array in the method: coefficients, a `Schedule`, an
     inertia module. A β of exactly 0 stays 0. After a trial that diverges it goes back

@@ -144,7 +144,11 @@ def test_a_rule_remembers_old_gradients_and_keeps_no_more():
 
 
 def test_bad_rules():
-    for update in lambda grad, step, x: x, lambda grad, step, k, *xs: xs[0]:
+    for update in (
+        lambda grad, step, x, x_prev: x,
+        lambda grad, step, x: x,
+        lambda grad, step, k, *xs: xs[0],
+    ):
         with pytest.raises(TypeError, match="name its parameters"):
             ctopt.rule(update)
     with pytest.raises(ValueError, match="return the next x"):

@@ -150,6 +150,8 @@ def test_a_line_search_gets_its_arguments():
 
 
 def test_misuse():
+    with pytest.raises(ValueError, match="not finite at t0"):
+        ctopt.to_optax(ctopt.Method(ctopt.attouch(0.1), diffrax.Euler()), 0.1)
     with pytest.raises(TypeError, match="function from the step"):
         ctopt.from_optax(optax.adam(0.1))
     with pytest.raises(ValueError, match="`step`"):

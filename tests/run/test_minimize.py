@@ -70,6 +70,10 @@ def test_float32():
 def test_a_far_start_does_not_loosen_the_default_tolerance():
     f = lambda w: w**4 / 1e6 + (w - 1) ** 2
     close(ctopt.minimize(DESCENT, f, np.float32(1e4)).w, 1, 1e-3)
+    stiff = ctopt.minimize(
+        ctopt.nesterov(), ctopt.problems.Quadratic([1, 1e6]), np.float32([1, 1])
+    )
+    assert stiff.gradient_norms[-1] <= 1e-4
 
 
 def test_bad_input_is_named_before_a_step_is_chosen():

@@ -142,6 +142,7 @@ def test_a_learned_estimator():
         (lambda: ctopt.nesterov(0.9, strong_convexity=1), "not both"),
         (lambda: ctopt.nesterov(sequence="y"), "`sequence`"),
         (lambda: ctopt.nesterov("speed"), "`momentum`"),
+        (lambda: ctopt.nesterov(lambda k: 0.9), "k and the step"),
         (lambda: ctopt.extrapolated(0.9), "`inertia`"),
         (lambda: ctopt.extrapolated(radius=-1), "`radius`"),
         (lambda: ctopt.MovingAverage(1), "`decay`"),

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import ctopt
 
@@ -52,3 +53,8 @@ def test_a_stable_method_with_an_unstable_ode():
     assert result.notes == (
         "The method is stable at this step, while its ODE at resolution 1 is unstable.",
     )
+
+
+def test_a_method_that_diverges_before_its_ode_can_start():
+    with pytest.raises(RuntimeError, match="iterates diverged"):
+        ctopt.compare(ctopt.nesterov(), curved, 3 * W0, 1.0, 100)

@@ -32,6 +32,7 @@ def test_known_rates(values, kind, rate):
     [
         np.exp(-np.sqrt(T)),
         1 + np.exp(-T),
+        ((1 + 2 * T) ** 2 * np.exp(-4 * T) + 1e-11).astype("float32"),
         np.exp(T / 50),
         np.cos(T) ** 2,
         np.exp(-T) - 0.5,
