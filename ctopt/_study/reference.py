@@ -111,11 +111,14 @@ class Reference:
     def _solve(self) -> np.ndarray | None:
         flow, rows, rtol = self._start, [], self._tolerances.pop(0)
         for t0, t1 in zip(self._times, self._times[1:], strict=False):
-            path = flow.run(
-                self._problem, t0, t1, ts=[t1], rtol=rtol, max_steps=_MOST_STEPS
-            )
-            if not path.ok:
-                self.failure, self._tolerances = path.message, []
+            options = {"ts": [t1], "rtol": rtol, "max_steps": _MOST_STEPS}
+            try:
+                path = flow.run(self._problem, t0, t1, **options)
+                self.failure = path.message
+            except ValueError as error:  # Iterates that blew up make a bad start.
+                path, self.failure = None, str(error)
+            if path is None or not path.ok:
+                self._tolerances = []
                 return None
             flow = FromState(flow.flow, path._last)
             rows.append(

@@ -121,6 +121,12 @@ def test_nesterov_is_fitted_against_the_root_of_its_step():
     assert study.order == pytest.approx(1, abs=0.1)
 
 
+def test_an_ode_that_cannot_start_from_wild_iterates_marks_them_diverged():
+    f = lambda w: w**2 / 2 + jax.numpy.where(abs(w) < 100, 0, np.inf)
+    study = ctopt.convergence(ctopt.heavy_ball(0.1), f, 1.0, 80, steps=[5])
+    assert study.reasons == ("diverged",)
+
+
 def test_more_steps_compile_nothing_more():
     f = Traced()
     ctopt.convergence(HEUN, f, W0, 1, steps=[0.1])
