@@ -173,4 +173,4 @@ def estimate_eigenvalues(problem: AbstractProblem, w: PyTree[Array]) -> np.ndarr
     """Up to 24 numbers that span the spectrum of the field's Jacobian at w."""
     matrix = np.nan_to_num(np.asarray(_hessenberg(problem, w), float))
     eigenvalues = np.linalg.eigvals(matrix).astype(complex)
-    return eigenvalues.real + 0j if problem.is_objective else eigenvalues
+    return np.real(eigenvalues) + 0j if problem.is_objective else eigenvalues

@@ -25,7 +25,7 @@ def _secant(problem: AbstractProblem, w: PyTree[Array], step: Any) -> Scalar:
 def stable_limit(method: Method, problem: AbstractProblem, w: PyTree[Array]) -> float:
     eigenvalues = estimate_eigenvalues(problem, w)
     # Negative curvature is unstable at any step, and rightly so.
-    eigenvalues = abs(eigenvalues.real) + 1j * eigenvalues.imag
+    eigenvalues = abs(np.real(eigenvalues)) + 1j * np.imag(eigenvalues)
     top = eigenvalues[abs(eigenvalues).argmax()]
     top = top or float(norm(problem.gradient(w)) / (1 + norm(w))) or 1.0
     # Curvature one step ahead can be far higher than here, as on a Huber loss.

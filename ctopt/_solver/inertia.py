@@ -101,10 +101,10 @@ class CurvatureMomentum(eqx.Module):
         return (1 - root) / (1 + root)
 
 
-def as_momentum(momentum: Momentum | None) -> Momentum:
+def as_momentum(momentum: Any) -> Momentum:
     if momentum is None:
         return nesterov_schedule
-    if isinstance(momentum, str | list | tuple) or np.ndim(momentum) != 0:
+    if isinstance(momentum, str | list | tuple) or getattr(momentum, "ndim", 0) != 0:
         raise TypeError(
             "`momentum` must be one number, a function of k and the step, or None "
             f"for Nesterov's schedule, but it is {momentum!r}."
