@@ -82,6 +82,8 @@ HEADER = """\
 def report(work, ours, *peers, budget=2.0):
     """Time all in turn for some rounds, and print a row on each one's best time."""
     entries, began, rounds = (ours, *peers), time.perf_counter(), 0
+    for entry in entries:  # A time from another row was taken under another load.
+        entry.warm = np.inf
     while not rounds or time.perf_counter() - began < budget:
         for entry in entries:
             entry.warm = min(entry.warm, seconds(entry.call))

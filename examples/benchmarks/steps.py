@@ -74,7 +74,7 @@ def _beside_optax(name, method, optimizer, size, num_steps):
     }
     for interface, call in calls.items():
         work = f"`{interface}`, {name}, {size:,} parameters"
-        report(work, enter("ctopt", call), peer, budget=1.0)
+        report(work, enter("ctopt", call), peer)
 
 
 def optax_steps():
