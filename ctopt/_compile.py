@@ -1,6 +1,6 @@
-"""Pass any pytree through `jax.jit`, at a third of `eqx.filter_jit`'s cost per call.
+"""Pass any pytree through `jax.jit`, at less cost per call than `eqx.filter_jit`.
 
-A small run takes less time than that difference.
+The difference, about 0.1 ms, is as long as a small run.
 """
 
 import functools
@@ -26,6 +26,12 @@ def join(arrays: list[Any], static: Any) -> PyTree:
     structure, *others = static
     pairs = zip(arrays, others, strict=True)
     return structure.unflatten([a if b is None else b for a, b in pairs])
+
+
+def signature(tree: PyTree) -> Hashable:
+    """What `compiled` compiles for: everything but the arrays' values."""
+    arrays, static = split(tree)
+    return static, *((x.shape, x.dtype) for x in arrays if x is not None)
 
 
 def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,11 +2,10 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
@@ -26,12 +25,6 @@ def size_of(tree: PyTree[Array]) -> int:
 
 def bytes_of(tree: PyTree[Array]) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def signature(tree: PyTree) -> Hashable:
-    """What `jit` compiles for: everything but the arrays' values."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *((x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves)
 
 
 def full_precision() -> AbstractContextManager:
