@@ -7,6 +7,8 @@ faults                       named reasons to refuse or fail a run
 The rest is the boundary, which a public call passes once on its way in:
 inputs                       what users type, as arrays
 program, fingerprint         a user's function as it is now, and its key in the cache
+equations                    the kinds of operation in such a program
+reread, numpy_data           the ways past what JAX remembers of a function and its data
 compile, sharding, legs      compiled code, and running it in interruptible legs
 threads                      running it on every core and device
 tracing, errors              whether JAX is tracing, and raising either way

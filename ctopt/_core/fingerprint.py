@@ -2,8 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +10,19 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, ArrayLike
 
+from .equations import (
+    DERIVATIVE_RULES,
+    apply,
+    has_custom_derivative,
+    is_float_atom,
+    is_from_jax,
+    is_users_jit,
+)
 from .tracing import is_traced
 
 # Powers that the compiler turns into a product or a root, if it can see them.
 _CHEAP_EXPONENTS = frozenset({-1, -0.5, 0.5, 2, 3})
-_DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
-_RULES = (*_DERIVATIVE_RULES, "custom_vmap_call")
-_CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint", "remat")
-_JAX_FOLDER = str(Path(jax.__file__).parent)
+_RULES = (*DERIVATIVE_RULES, "custom_vmap_call")
 
 # What stands in a key for the custom rules of an equation.
 RuleKey = Callable[[JaxprEqn], Hashable]
@@ -42,16 +46,6 @@ class _Opaque(Exception):
     """A part of a program can't be compared with another."""
 
 
-def is_float_atom(atom: Var | Literal) -> bool:
-    # NumPy knows bfloat16 as kind "V".
-    return getattr(getattr(atom.aval, "dtype", None), "kind", None) in ("f", "V", "c")
-
-
-def is_control_flow(equation: JaxprEqn) -> bool:
-    """Whether it is a loop, a branch or a checkpoint around a function."""
-    return equation.primitive.name in _CONTROL_FLOW
-
-
 def is_argument(atom: Var | Literal, equation: JaxprEqn | None) -> bool:
     """Whether a number in a program's text is passed to it, and so not in its key."""
     if not isinstance(atom, Literal) or not is_float_atom(atom):
@@ -62,29 +56,15 @@ def is_argument(atom: Var | Literal, equation: JaxprEqn | None) -> bool:
     return True
 
 
-def apply(equation: JaxprEqn, inputs: Sequence[ArrayLike]) -> list[Array]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]
-
-
-def has_custom_derivative(equation: JaxprEqn) -> bool:
-    """Whether its derivative is Python code that may read the user's variables."""
-    if equation.primitive.name not in _DERIVATIVE_RULES:
-        return False
-    # ReLU has such a rule too, and is common enough to be spared the extra trace.
-    body = equation.params["call_jaxpr"].jaxpr
-    is_relu = [inner.params.get("name") for inner in body.eqns] == ["relu"]
-    is_jitted = is_relu and body.eqns[0].primitive.name == "jit"
-    return not (is_jitted and _JAX_FOLDER in (body.debug_info.func_src_info or ""))
-
-
 def _digest(array: ArrayLike) -> Hashable:
     if is_traced(array) or jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key):
         raise _Opaque
     values = np.asarray(array)
     return values.shape, values.dtype, hashlib.sha256(values.tobytes()).digest()
+
+
+def _no_rule(equation: JaxprEqn) -> None:
+    return None
 
 
 def _derivative_key(equation: JaxprEqn) -> Hashable:
@@ -105,7 +85,7 @@ def _derivative_key(equation: JaxprEqn) -> Hashable:
 
     try:
         derivative = jax.make_jaxpr(pull_back)(inputs[:count], inputs[count:])
-        return _value_key(derivative, lambda equation: None)
+        return _value_key(derivative, _no_rule)
     except Exception:  # The rule may refuse. It is then the user's to hear of, if used.
         return object()
 
@@ -115,21 +95,21 @@ def _refuse_rule(equation: JaxprEqn) -> Hashable:
         raise _Opaque
 
 
-_jitted_keys = weakref.WeakKeyDictionary[ClosedJaxpr, Hashable]()
+_library_keys = weakref.WeakKeyDictionary[ClosedJaxpr, Hashable]()
 
 
-def _jitted_key(closed: ClosedJaxpr) -> Hashable:
-    """JAX never traces a jitted function again, so its key is made once.
+def _library_key(closed: ClosedJaxpr) -> Hashable:
+    """JAX's and ctopt's jitted functions never change, so their key is made once.
 
-    One that holds data or a custom rule is equal to itself alone.
+    One of ctopt's with a custom rule, which may be the user's, equals only itself.
     """
-    if closed not in _jitted_keys:
+    if closed not in _library_keys:
         try:
-            key = object() if closed.consts else _value_key(closed, _refuse_rule)
+            key = _value_key(closed, _no_rule if is_from_jax(closed) else _refuse_rule)
         except _Opaque:
             key = object()
-        _jitted_keys[closed] = Fingerprint(key)
-    return _jitted_keys[closed]
+        _library_keys[closed] = Fingerprint(key)
+    return _library_keys[closed]
 
 
 def _value_key(value: object, rule_key: RuleKey) -> Hashable:
@@ -148,8 +128,8 @@ def _value_key(value: object, rule_key: RuleKey) -> Hashable:
 def _parameters_key(equation: JaxprEqn, rule_key: RuleKey) -> Hashable:
     name = equation.primitive.name
     parameters = equation.params
-    if name == "jit":
-        parameters = parameters | {"jaxpr": _jitted_key(parameters["jaxpr"])}
+    if name == "jit" and not is_users_jit(equation):
+        parameters = parameters | {"jaxpr": _library_key(parameters["jaxpr"])}
     elif name in _RULES:
         # The rules are new objects at each trace.
         body = parameters.get("call_jaxpr") or parameters["call"]

@@ -6,7 +6,6 @@ which key the compiled code, and its numbers, which that code takes as arguments
 """
 
 import functools
-import itertools
 import pickle
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,18 +15,14 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.core import Tracer, eval_context
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .compile import ARRAY_TYPES, Skeleton, Uncompiled, compiled, split
-from .fingerprint import (
-    apply,
-    fingerprint,
-    has_custom_derivative,
-    is_argument,
-    is_control_flow,
-    is_float_atom,
-)
+from .equations import Apply, apply, has_custom_derivative, is_float_atom
+from .fingerprint import fingerprint, is_argument
+from .numpy_data import take
+from .reread import past_memory, update_inner_data
 from .tracing import is_traced
 from .tree import Tree, cast_like, full_precision
 
@@ -49,10 +44,6 @@ _DATA_TYPES = (
 # A smaller array is quicker to send with each call than to place on the device.
 _BYTES_WORTH_PLACING = 2**16
 _STAIRS = ("sign", "floor", "ceil", "round")
-
-# It is part of the key of all JAX's caches, so under a new value they are empty.
-_cache_epoch = jax.make_user_context(0)
-_epochs = itertools.count(1)
 
 
 @functools.lru_cache(1024)
@@ -101,7 +92,7 @@ class _Code:
         return [equation.primitive.name for equation in self.equations]
 
     def evaluate(
-        self, inputs: Sequence[ArrayLike], numbers: Sequence[ArrayLike]
+        self, inputs: Sequence[ArrayLike], numbers: Sequence[ArrayLike], apply: Apply
     ) -> list[ArrayLike]:
         values: dict[Var, ArrayLike] = dict(zip(self.inputs, inputs, strict=True))
         unread = iter(numbers)
@@ -149,7 +140,8 @@ class Program(Generic[Result]):
         self._numbers = numbers
         self._source = source
 
-    def __call__(self, *arguments: PyTree) -> Result:
+    def __call__(self, *arguments: PyTree, apply: Apply = apply) -> Result:
+        """Run it. `apply` carries out each operation, and so may watch them."""
         code = self._form.code
         arrays, skeleton = split(arguments, for_cache=True)
         expected = [var.aval for var in code.inputs[len(self._constants) :]]
@@ -160,7 +152,7 @@ class Program(Generic[Result]):
                 f"start, but it was called on {eqx.tree_pformat(arguments)}."
             )
         inputs = [*self._constants, *cast_like(arrays, expected)]
-        results = code.evaluate(inputs, self._numbers)
+        results = code.evaluate(inputs, self._numbers, apply)
         return self._form.results.fill(list(map(jax.numpy.asarray, results)))
 
     @property
@@ -245,39 +237,19 @@ def abstract(tree: Tree) -> Tree:
     return jax.tree.map(describe, tree)
 
 
-def _owned(constant: ArrayLike) -> ArrayLike:
-    """A constant that nobody can change in place."""
-    if not isinstance(constant, np.ndarray):
-        return constant
-    copy = np.array(constant)
-    if copy.nbytes < _BYTES_WORTH_PLACING:
-        return copy
-    with eval_context():
-        return jax.device_put(copy)
+def _own(constants: list[ArrayLike]) -> None:
+    """Swap each NumPy array for one that nobody can change in place."""
+    for index in range(len(constants)):
+        if not isinstance(constants[index], np.ndarray):
+            continue
+        take(constants, index)
+        if np.asarray(constants[index]).nbytes >= _BYTES_WORTH_PLACING:
+            with eval_context():
+                constants[index] = jax.device_put(constants[index])
 
 
-def _release_scalars(jaxpr: Jaxpr) -> None:
-    """Without x64, JAX narrows a NumPy array once, and hands out that copy for as long
-    as anything holds it, whatever happens to the array. So the cache must hold none.
-    """
-    for equation in jaxpr.eqns:
-        for atom in equation.invars:
-            is_array = isinstance(atom, Literal) and isinstance(atom.val, np.ndarray)
-            if is_array and not atom.aval.weak_type:  # pyright: ignore[reportAttributeAccessIssue]
-                atom.val = np.array(atom.val)  # pyright: ignore[reportAttributeAccessIssue]
-        if is_control_flow(equation):
-            for body in jaxprs_in_params(equation.params):
-                _release_scalars(body)
-
-
-def trace(
-    function: Callable[..., Result], *examples: PyTree, rereads_loops: bool = True
-) -> Program[Result]:
-    """`function` as it is now, for arguments like `examples`.
-
-    JAX remembers the body of a loop or a branch by its identity. With `rereads_loops`,
-    a function that has one is traced once more, past that memory.
-    """
+def trace(function: Callable[..., Result], *examples: PyTree) -> Program[Result]:
+    """`function` as it is now, for arguments like `examples`."""
     examples = abstract(examples)
     leaves, structure = jax.tree.flatten(examples)
     is_array = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
@@ -296,13 +268,12 @@ def trace(
 
         return jax.make_jaxpr(on_arrays)(*filter(is_array, leaves))
 
-    closed = run_once()
-    if rereads_loops and any(map(is_control_flow, closed.jaxpr.eqns)):
-        with _cache_epoch(next(_epochs)):
-            closed = run_once()
-    _release_scalars(closed.jaxpr)
+    closed = past_memory(run_once)
+    update_inner_data(closed.jaxpr)
     code = _Code(closed)
-    constants = list(map(_owned, closed.consts))
+    constants = list(closed.consts)
+    del closed  # `_own` must see whether anything else holds them.
+    _own(constants)
     source = Uncompiled() if is_traced(constants) else _Source(function, examples)
     form = _Form(code=code, arguments=arguments, results=results[-1])
     return Program(form, constants, list(code.numbers()), source)

@@ -11,6 +11,7 @@ from jaxtyping import ArrayLike
 
 from .._core.errors import calling_user_code
 from .._core.inputs import COMPLEX_PARAMETERS
+from .._core.reread import without_jit
 from .._core.tree import full_precision
 from .._core.types import Model, Params, Scalar
 from .base import AbstractProblem, Problem, ValueFunction, as_value
@@ -46,7 +47,7 @@ def as_problem(f: Problem) -> AbstractProblem:
             "`f` must be a function of w, a `ctopt.Operator` or a `ctopt.Game`, but "
             f"it is of type {type(f).__name__}. In plain Diffrax, pass it as `args`."
         )
-    return Objective(f)
+    return Objective(without_jit(f))
 
 
 def gradient(f: Problem, w: Model) -> Params:

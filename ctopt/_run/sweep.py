@@ -19,6 +19,7 @@ from .._core.faults import Outcome
 from .._core.inputs import as_array, as_count, is_number_list
 from .._core.keys import is_key
 from .._core.program import Program, trace
+from .._core.reread import without_jit
 from .._core.threads import map_in_threads, worker_devices
 from .._core.tracing import is_traced, is_transformed
 from .._core.tree import row
@@ -180,6 +181,7 @@ def sweep(
     _count_members(arrays)
     if block_size is not None:
         block_size = as_count("block_size", block_size, 1)
+    run = without_jit(run)
     run_member = lambda arrays: run(*eqx.combine(layout.unflatten(arrays), constant))
     layouts = []
 
@@ -191,10 +193,9 @@ def sweep(
 
     if not is_transformed(arrays):
         like = [jax.ShapeDtypeStruct(x.shape[1:], jax.typeof(x).dtype) for x in arrays]
-        # Each run in it reads its own functions afresh, and is slow to trace again.
-        program = trace(flat_member, like, rereads_loops=False)
+        program = trace(flat_member, like)
         # `run` may close over a value that an enclosing `grad` or `vmap` traces.
         if not is_traced(program):
             leaves = _run_on_all_hosts(program, arrays, block_size, progress)
-            return layouts[0].unflatten(leaves)
+            return layouts[-1].unflatten(leaves)
     return jax.lax.map(run_member, arrays, batch_size=block_size or _CPU_BLOCK)

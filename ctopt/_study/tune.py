@@ -188,7 +188,7 @@ def tune(
         return jnp.concatenate(scores).mean()
 
     change = best = [jnp.zeros_like(x) for x in arrays]
-    compiler = Compiler(trace(mean_score, change, rereads_loops=False))
+    compiler = Compiler(trace(mean_score, change))
     state = fresh_state = compiler.call(_start_adam, change)
     rate = float(learning_rate)
     least = np.inf

@@ -44,15 +44,25 @@ def _holder(kind):
     if kind == "scalar array":
         array = np.ones(())
         return lambda: array, array.fill
-    if kind in ("loop", "branch", "checkpoint"):
-        read, write = _holder("attribute")
+    if kind == "array that a jit holds":
+        read, write = _holder("array")
+        kept = jax.jit(read)
+        return lambda: 0 * float(jax.eval_shape(kept).ndim) + read(), write
+    if " in " in kind:
+        inner, kind = kind.split(" in ", 1)
+        read, write = _holder(inner)
         body = lambda *_: jnp.asarray(read(), float)
         loop = lambda _, x: body()
         kept = jax.checkpoint(body)
+        jitted = jax.jit(body)
         calls = {
             "loop": lambda: jax.lax.fori_loop(0, 1, loop, jnp.zeros(())),
             "branch": lambda: jax.lax.cond(True, body, body),
             "checkpoint": kept,
+            "jit": jitted,
+            "filter_jit": eqx.filter_jit(body),
+            "jit in loop": lambda: jax.lax.fori_loop(0, 1, jitted, jnp.zeros(())),
+            "piecewise": lambda: jnp.piecewise(jnp.ones(()), [True], [body]),
         }
         return calls[kind], write
     if kind == "helper":
@@ -65,7 +75,13 @@ def _holder(kind):
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(
     "kind",
-    ["array", "scalar array", "helper", "attribute", "loop", "branch", "checkpoint"],
+    [
+        *["array", "scalar array", "helper", "attribute", "array that a jit holds"],
+        *[f"attribute in {x}" for x in ("branch", "checkpoint", "piecewise")],
+        *[f"attribute in {x}" for x in ("filter_jit", "jit in loop")],
+        *[f"{x} in loop" for x in ("attribute", "array", "scalar array")],
+        *[f"{x} in jit" for x in ("attribute", "array", "scalar array")],
+    ],
 )
 def test_whatever_the_objective_reads(kind, x64):
     read, write = _holder(kind)
@@ -78,6 +94,38 @@ def test_whatever_the_objective_reads(kind, x64):
         write(100.0)
         close([run.w for run in runs], [0.875, 0.5], 0)
         close([run.values[0] for run in runs], [0.5, 2.0], 0)
+
+
+def test_a_jitted_objective_or_run(monkeypatch):
+    f = jax.jit(scaled)
+    member = jax.jit(lambda w: ctopt.iterate(DESCENT, scaled, w, 0.125, 1).w)
+    for value in 1.0, 4.0:
+        monkeypatch.setitem(globals(), "rate", value)
+        close(ctopt.iterate(DESCENT, f, 1.0, 0.125, 1).w, 1 - value / 8)
+        for run in member, lambda w: member(w):
+            close(ctopt.sweep(run, np.ones(2)), 1 - value / 8)
+
+
+def test_an_array_that_stays_stale_is_refused():
+    read, write = _holder("array in jit in loop")
+    run = lambda: ctopt.iterate(DESCENT, lambda w: read() * w, 1.0, 0.125, 1)
+    with jax.enable_x64(False):
+        close(run().w, 0.875)
+        write(4.0)
+        with pytest.raises(ValueError, match="changed in place"):
+            run()
+
+
+def test_new_data_under_a_jit_compile_nothing():
+    def run(c):
+        data = np.full(3, c)
+        loss = jax.jit(lambda w: c * jnp.sum(jax.nn.softplus(data * w)))
+        return ctopt.iterate(DESCENT, lambda w: loss(w), 0.0, 0.125, 1).w
+
+    run(1.0)
+    with compilations() as compiled:
+        assert float(run(2.0)) == -0.75
+    assert not compiled
 
 
 def _parts(read):

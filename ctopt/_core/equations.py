@@ -1,0 +1,76 @@
+"""The kinds of operation in a traced function."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jaxtyping import Array, ArrayLike
+
+Apply = Callable[[JaxprEqn, Sequence[ArrayLike]], Sequence[ArrayLike]]
+
+DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
+_CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint", "remat")
+_JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
+_OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+
+
+def is_float_atom(atom: Var | Literal) -> bool:
+    # NumPy knows bfloat16 as kind "V".
+    return getattr(getattr(atom.aval, "dtype", None), "kind", None) in ("f", "V", "c")
+
+
+def is_control_flow(equation: JaxprEqn) -> bool:
+    """Whether it is a loop, a branch or a checkpoint around a function."""
+    return equation.primitive.name in _CONTROL_FLOW
+
+
+def _source(closed: ClosedJaxpr) -> str:
+    return closed.jaxpr.debug_info.func_src_info or ""
+
+
+def is_from_jax(closed: ClosedJaxpr) -> bool:
+    return _JAX_FOLDER in _source(closed)
+
+
+def is_users_jit(equation: JaxprEqn) -> bool:
+    """Whether it calls a jitted function that may read the user's variables."""
+    if equation.primitive.name != "jit":
+        return False
+    body = equation.params["jaxpr"]
+    is_known = is_from_jax(body) or _OWN_FOLDER in _source(body)
+    # `jnp.piecewise` is jitted together with the functions that it is given.
+    return not is_known or equation.params["name"] == "_piecewise"
+
+
+def has_custom_derivative(equation: JaxprEqn) -> bool:
+    """Whether its derivative is Python code that may read the user's variables."""
+    if equation.primitive.name not in DERIVATIVE_RULES:
+        return False
+    # ReLU has such a rule too, and is common enough to be spared the extra trace.
+    body = equation.params["call_jaxpr"]
+    is_relu = [inner.params.get("name") for inner in body.eqns] == ["relu"]
+    is_jitted = is_relu and body.eqns[0].primitive.name == "jit"
+    return not (is_jitted and is_from_jax(body))
+
+
+def apply(equation: JaxprEqn, inputs: Sequence[ArrayLike]) -> list[Array]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return result if primitive.multiple_results else [result]
+
+
+def interpret(
+    closed: ClosedJaxpr, inputs: Sequence[ArrayLike], apply: Apply
+) -> list[ArrayLike]:
+    """Run a traced function, with `apply` for each of its operations."""
+    jaxpr = closed.jaxpr
+    names = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(names, [*closed.consts, *inputs], strict=True))
+    read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
+    for equation in jaxpr.eqns:
+        results = apply(equation, list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
