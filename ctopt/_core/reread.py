@@ -29,7 +29,7 @@ def without_jit(function: Function) -> Function:
     """The function under `jax.jit`, if it is one. That spares the second trace."""
     while isinstance(function, _JITTED):
         function = function.__wrapped__  # pyright: ignore[reportAttributeAccessIssue]
-    return function
+    return function  # pyright: ignore[reportReturnType]
 
 
 def _is_remembered(equation: JaxprEqn) -> bool:

@@ -5,7 +5,8 @@ iterate, minimize         methods; `fixed` is their driver, `safe_step` picks a 
 simulate                  flows; `adaptive` is their driver, and `flow_legs` calls it
 flow_state, segment       where a flow stands; one call of Diffrax
 controller, monitor       step size control, and what a step reports to it
-events, restart           `until` inside a step; flows that restart
+events, margins           `until` inside a step, and what can hide its dips
+restart                   flows that restart
 resume, sweep             going on; many runs at once
 trajectory                the result; `reading` and `columns` work out what it shows
 progress                  the bar of a run under a transformation

@@ -30,6 +30,8 @@ _MOST_FIRST_FACTOR = 100
 _SMALLEST_ERROR = 1e-16
 # `until` is held to this many times `rtol`: squares such as f double a relative error.
 _SIGNAL_ALLOWANCE = 10
+# How much a step may grow after `until` turned in it 0, 1, 2 and more times.
+_MOST_FACTOR_BY_TURNS = (5, 2, 1, 0.3)
 
 # A change of solver or tolerance is only worth it with this many steps still to go.
 _LONG_WAY = 500
@@ -153,6 +155,22 @@ class ErrorControl(AbstractPart):
             units=old.units + attempt.report.units.astype("int32"),
         )
         return Verdict(keep, control, halts=jnp.bool_(False))
+
+
+class FollowSignal(AbstractPart):
+    """Keeps steps short enough for their samples to follow `until`."""
+
+    inner: AbstractPart
+
+    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
+        verdict = self.inner(attempt, old)
+        assert attempt.report.turns is not None
+        factors = jnp.array(_MOST_FACTOR_BY_TURNS, old.h.dtype)
+        factor = factors.at[attempt.report.turns.astype("int32")].get(mode="clip")
+        keep = verdict.keep & (factor >= 1)
+        longest = factor * jnp.where(keep, old.h, verdict.control.last_h)
+        h = jnp.minimum(verdict.control.h, longest)
+        return verdict.with_control(h=h)._replace(keep=keep)
 
 
 class LoosenAtKinks(AbstractPart):

@@ -2,8 +2,8 @@
 
 Diffrax's events look at a step's ends alone. But f − ε dips below zero for an instant
 each time an inertial flow passes a minimizer, and the first dip is the one asked for.
-So the step is sampled, and the search narrows down on each local minimum. It only
-compares samples, so it finds log f − log ε just as well.
+So the step is sampled, and the search narrows down on each local minimum, of `until` or
+of one of its margins. It only compares samples, so it finds log f − log ε just as well.
 """
 
 from collections.abc import Callable
@@ -16,8 +16,15 @@ from jaxtyping import Array, Bool, Float
 from .._core.types import Count, Flag, Scalar
 
 _INTERVALS = 8
-# More minima than this in one step are taken for noise.
-_MOST_MINIMA = 4
+# Samples lie off the even grid by these parts of an interval, so that no wave fits it.
+# The first lies just before the span, or a minimum that is behind would be found again.
+_OFFSETS = (0.875, 0.0, 0.118, -0.146, 0.201, -0.053, 0.171, -0.228, 0.027, 0.0, 0.0)
+# A turn counts if the signal changes around it by this share of its size.
+_NOTABLE_SWING = 0.02
+# More minima than this in one step, for each column, are taken for noise.
+_MOST_MINIMA = 8
+# Each minimum that follows hard on another is resolved this much less finely.
+_OUT_OF_NOISE = 4.0
 # Around the secant's guess at a root, samples lie at these fractions of its bracket.
 _AROUND_GUESS = (-1e-2, -1e-4, -1e-8, 1e-8, 1e-4, 1e-2)
 # A minimum is flat if its neighbours lie within so many roundings of it.
@@ -30,6 +37,7 @@ _UNRESOLVED = 0.05
 class Crossing(NamedTuple):
     is_found: Flag
     is_unclear: Flag  # What was found is a dip that may or may not reach zero.
+    turns: Count  # How often the signal turns in the step.
     t: Scalar
 
 
@@ -39,8 +47,9 @@ class _Search(NamedTuple):
     start: Scalar
     end: Scalar
     guess: Scalar  # At which fraction of the way a root lies, if one is known to.
-    is_narrowed: Flag  # To a root or a minimum, from the whole rest of the step.
+    is_narrowed: Flag  # To a root or a minimum, from a longer span.
     num_minima: Count  # Those that are behind it.
+    blur: Scalar  # No span as short as this is searched for minima.
     is_over: Flag
     crossing: Crossing
 
@@ -57,55 +66,82 @@ def _minima(samples: Float[Array, " n"]) -> Bool[Array, " n-2"]:
 
 def _fractions(guess: Scalar) -> Float[Array, " samples"]:
     """Where to sample a span, with one sample beyond each end."""
-    even = jnp.arange(-1, _INTERVALS + 2, dtype=guess.dtype) / _INTERVALS
+    grid = jnp.arange(-1, _INTERVALS + 2, dtype=guess.dtype)
+    even = (grid + jnp.array(_OFFSETS, guess.dtype)) / _INTERVALS
     near = jnp.clip(guess + jnp.array(_AROUND_GUESS, guess.dtype), 0, 1)
     # The middle makes sure of progress where the guess is bad.
     inner = jnp.sort(jnp.append(near, jnp.array([0, 0.5, 1], guess.dtype)))
     return jnp.where(jnp.isnan(guess), even, even.at[1:-1].set(inner))
 
 
-def first_crossing(
-    signal: Callable[[Scalar], Scalar], t0: Scalar, t1: Scalar, block_size: int
-) -> Crossing:
-    """The first time in (t0, t1] at which `signal` is negative or NaN, to rounding.
+def _turns(samples: Float[Array, " n"]) -> Count:
+    rises = jnp.diff(samples)
+    is_notable = abs(rises) > _NOTABLE_SWING * abs(samples).min()
+    turns = (jnp.sign(rises[1:]) == -jnp.sign(rises[:-1])) & (
+        is_notable[1:] & is_notable[:-1]
+    )
+    return turns.sum(dtype="int32")
 
-    It is called a little outside the step too, on `block_size` times at once.
+
+def first_crossing(
+    watch: Callable[[Scalar], Float[Array, " columns"]],
+    t0: Scalar,
+    t1: Scalar,
+    block_size: int,
+) -> Crossing:
+    """The first time in (t0, t1] at which the signal is negative or NaN, to rounding.
+
+    `watch` gives the signal and then its margins. It is called a little outside the
+    step too, on `block_size` times at once.
     """
     indices = jnp.arange(_INTERVALS + 1)
     rounding = float(jnp.finfo(t0.dtype).eps) * jnp.maximum(abs(t1), t1 - t0)
 
     def look(old: _Search) -> _Search:
+        span = old.end - old.start
         fractions = _fractions(old.guess)
-        ts = old.start + fractions * (old.end - old.start)
-        ts = jnp.where(fractions == 1, old.end, ts)
-        samples = jax.lax.map(signal, ts, batch_size=block_size)
-        ts, inner = ts[1:-1], samples[1:-1]
-        is_finest = ~(old.end - old.start > _INTERVALS * rounding)
-        is_negative = ~(inner >= 0) & (indices > 0)
+        ts = jnp.where(fractions == 1, old.end, old.start + fractions * span)
+        samples = jax.lax.map(watch, ts, batch_size=block_size)
+        ts = ts[1:-1]
+        signal = samples[1:-1, 0]
+        is_finest = ~(span > _INTERVALS * rounding)
+        is_negative = ~(signal >= 0) & (indices > 0)
         has_root = is_negative.any()
-        seeks_minima = (old.num_minima < _MOST_MINIMA) & ~is_finest
-        seeks_minima &= ~(old.is_narrowed & has_root)
-        is_just_past_one = (old.num_minima > 0) & ~old.is_narrowed & (indices == 0)
-        is_suspect = is_negative | (seeks_minima & _minima(samples) & ~is_just_past_one)
 
-        first = jnp.argmax(is_suspect)
-        narrows = is_suspect.any() & ~is_finest
+        has_room = old.num_minima < _MOST_MINIMA * samples.shape[1]
+        seeks_minima = has_room & ~is_finest & (span > old.blur) & jnp.isnan(old.guess)
+        is_minimum = jax.vmap(_minima, 1)(samples).any(axis=0)
+        is_minimum &= seeks_minima
+        first = jnp.argmax(is_negative | is_minimum)
+        narrows = (is_negative | is_minimum).any() & ~is_finest
         before = ts[jnp.maximum(first - 1, 0)]
-        after = ts[
-            jnp.where(is_negative[first], first, jnp.minimum(first + 1, _INTERVALS))
-        ]
-        secant = inner[first - 1] / (inner[first - 1] - inner[first])
-        is_unresolved = inner.max() > (1 + _UNRESOLVED) * inner.min()
+        after = ts[jnp.minimum(first + (~is_negative[first]).astype(int), _INTERVALS)]
+        secant = signal[first - 1] / (signal[first - 1] - signal[first])
+        # Past a minimum the span grows back by degrees, as another may lie close by.
+        onward = jnp.minimum(old.end + _INTERVALS * jnp.maximum(span, old.blur), t1)
+
+        is_dip = signal.min() < jnp.minimum(samples[0, 0], samples[-1, 0])
+        is_unresolved = is_dip & (signal.max() > (1 + _UNRESOLVED) * signal.min())
         is_unclear = is_finest & old.is_narrowed & ~has_root & is_unresolved
         is_found = (is_finest & has_root) | is_unclear
+        is_whole = (old.start == t0) & (old.end == t1)
+        turns = jnp.where(
+            is_whole & ~is_finest, _turns(samples[:, 0]), old.crossing.turns
+        )
+        is_past = old.is_narrowed & ~narrows
         return _Search(
             start=jnp.where(narrows, before, old.end),
-            end=jnp.where(narrows, after, t1),
-            guess=jnp.where(narrows & is_negative[first], secant, jnp.nan),
+            end=jnp.where(narrows, after, onward),
+            guess=jnp.where(
+                narrows & is_negative[first] & ~is_minimum[first], secant, jnp.nan
+            ),
             is_narrowed=narrows,
-            num_minima=old.num_minima + (~narrows).astype("int32"),
+            num_minima=old.num_minima + is_past.astype("int32"),
+            blur=jnp.select(
+                [narrows, is_past], [old.blur, _OUT_OF_NOISE * old.blur], rounding
+            ),
             is_over=is_found | (~narrows & ~(old.end < t1)),
-            crossing=Crossing(is_found, is_unclear, ts[first]),
+            crossing=Crossing(is_found, is_unclear, turns, ts[first]),
         )
 
     no = jnp.bool_(False)
@@ -115,8 +151,9 @@ def first_crossing(
         guess=jnp.full_like(t0, jnp.nan),
         is_narrowed=no,
         num_minima=jnp.int32(0),
+        blur=rounding,
         is_over=no,
-        crossing=Crossing(is_found=no, is_unclear=no, t=t1),
+        crossing=Crossing(is_found=no, is_unclear=no, turns=jnp.int32(0), t=t1),
     )
     return jax.lax.while_loop(lambda search: ~search.is_over, look, whole).crossing
 

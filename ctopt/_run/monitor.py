@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import diffrax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from .._core.loops import update_if
 from .._core.tree import block_size, cast_like, subtract, without_derivatives
@@ -14,6 +14,7 @@ from .._problem.base import Problem
 from .._solver.base import AbstractSolver, DenseInfo, Step
 from .._solver.terms import Terms
 from .events import Crossing, first_crossing, with_derivative
+from .margins import with_margins
 from .setup import Setup
 
 
@@ -24,6 +25,7 @@ class Report(NamedTuple):
     units: Scalar  # Of work, as the solver's `Price` counts it.
     stiffness: Scalar | None
     signal_error: Scalar | None  # The relative error of `until`.
+    turns: Scalar | None  # How often `until` turns in this step.
     stops: Scalar | None  # 1 if `until` stops the run in this step.
 
 
@@ -86,13 +88,19 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             units=jnp.asarray(units, t0.dtype),
             stiffness=self.solver.stiffness(step),
             signal_error=None,
+            turns=None,
             stops=None,
         )
         if stop is not None:
-            stop = self._find_stop(_Path(t0, t1, step.y, step.dense_info), stop)
+            path = _Path(t0, t1, step.y, step.dense_info)
             frozen, ends = without_derivatives((self, (t0, t1, y0, step.y, step.error)))
+            crossing = frozen._search(without_derivatives(path))
+            stop = update_if(
+                crossing.is_found, lambda: self._locate(path, crossing), stop
+            )
             report = report._replace(
                 signal_error=frozen._signal_error(*ends),
+                turns=crossing.turns.astype(t0.dtype),
                 stops=stop.is_found.astype(t0.dtype),
             )
         return step._replace(error=report, state=MonitorState(step.state, stop))
@@ -110,21 +118,16 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         dense = self.interpolation_cls(t0=path.t0, t1=path.t1, **path.dense_info)
         return cast_like(dense.evaluate(t), path.y1)
 
-    def _signal_on(self, path: _Path) -> Callable[[Scalar], Scalar]:
-        return lambda t: self._signal(t, self._state_on(path, t))
-
-    def _find_stop(self, path: _Path, no_stop: Stop) -> Stop:
-        frozen, frozen_path = without_derivatives((self, path))
-        crossing = first_crossing(
-            frozen._signal_on(frozen_path),
-            frozen_path.t0,
-            frozen_path.t1,
-            block_size(path.y1),
-        )
-
-        def locate(crossing: Crossing) -> Stop:
-            clock = with_derivative(self._signal_on(path), crossing)
+    def _search(self, path: _Path) -> Crossing:
+        def watch(clock: Scalar) -> Float[Array, " columns"]:
             y = self._state_on(path, clock)
-            return Stop(crossing.is_found, crossing.is_unclear, clock, y)
+            t = clock + self.shift
+            return with_margins(lambda apply: self.setup.signal(t, clock, y, apply))  # pyright: ignore[reportArgumentType]
 
-        return update_if(crossing.is_found, lambda: locate(crossing), no_stop)
+        return first_crossing(watch, path.t0, path.t1, block_size(path.y1))
+
+    def _locate(self, path: _Path, crossing: Crossing) -> Stop:
+        signal = lambda clock: self._signal(clock, self._state_on(path, clock))
+        clock = with_derivative(signal, crossing)
+        y = self._state_on(path, clock)
+        return Stop(crossing.is_found, crossing.is_unclear, clock, y)

@@ -20,6 +20,7 @@ from .controller import (
     Control,
     Controller,
     ErrorControl,
+    FollowSignal,
     LoosenAtKinks,
     PauseAfter,
     WatchStiffness,
@@ -101,6 +102,8 @@ def blank_row(plan: FlowPlan, state: FlowState) -> Row:
 
 def _parts(plan: FlowPlan, state: FlowState, budget: Budget | None) -> AbstractPart:
     part = LoosenAtKinks(ErrorControl(state.tolerances), state.tolerances)
+    if plan.setup.until is not None:
+        part = FollowSignal(part)
     if plan.patience is not None:
         part = WatchStiffness(part, plan.patience, plan.stepper(state).is_stiff)
     return part if budget is None else PauseAfter(part, *budget)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._core.equations import Apply, apply
 from .._core.errors import calling_user_code
 from .._core.faults import Check, Fault
 from .._core.inputs import Start, as_model
@@ -40,20 +41,24 @@ class Setup(NamedTuple):
     until: Program[Scalar] | None = None
     has_fired: Flag | None = None  # Whether `until` stopped an earlier part of the run.
 
-    def _observe(self, program: Program, t: Scalar, clock: Scalar, y: Y) -> PyTree:
+    def _observe(
+        self, program: Program, t: Scalar, clock: Scalar, y: Y, apply: Apply = apply
+    ) -> PyTree:
         # The compiler drops the velocity unless the program reads it.
         v = self.flow.velocity(clock, y, self.problem)
-        return program(t, self.flow.position(y), v)
+        return program(t, self.flow.position(y), v, apply=apply)
 
     def record(self, t: Scalar, clock: Scalar, y: Y) -> PyTree[Array]:
         """A row: the state, or what `save` keeps of it. `clock` is the flow's time."""
         return y if self.save is None else self._observe(self.save, t, clock, y)
 
-    def signal(self, t: Scalar, clock: Scalar, y: Y) -> Scalar | None:
+    def signal(
+        self, t: Scalar, clock: Scalar, y: Y, apply: Apply = apply
+    ) -> Scalar | None:
         """What `until` gives. A run goes on while that is 0 or more."""
         if self.until is None:
             return None
-        signal = self._observe(self.until, t, clock, y)
+        signal = self._observe(self.until, t, clock, y, apply)
         return (
             signal if self.has_fired is None else jnp.where(self.has_fired, 1, signal)
         )

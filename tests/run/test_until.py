@@ -74,8 +74,17 @@ def test_the_first_dip_inside_a_step(level, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     "until",
-    [lambda t, w, v: jnp.log10(bowl(w)) + 10, lambda t, w, v: 1 - 1e-7 / bowl(w)],
-    ids=["logarithm", "ratio"],
+    [
+        lambda t, w, v: jnp.log10(bowl(w)) + 10,
+        lambda t, w, v: 1 - 1e-7 / bowl(w),
+        lambda t, w, v: 1 - 1e-12 / bowl(w),
+        lambda t, w, v: jnp.tanh(bowl(w) / 1e-8 - 1) + t / 100,
+        lambda t, w, v: jnp.minimum(bowl(w) - 1e-11, 1e-7),
+        lambda t, w, v: jnp.array([1e9 * bowl(w) - 1, 50 - t]).min(),
+        lambda t, w, v: 0.5 - jnp.exp(-((w / 1e-4) ** 2)),
+        lambda t, w, v: 0.5 - jax.nn.sigmoid(1e5 * w + 9) + jax.nn.sigmoid(1e5 * w),
+    ],
+    ids=["log", "ratio", "tiny ratio", "tanh", "capped", "either", "bell", "window"],
 )
 def test_other_ways_to_write_a_level(until, dtype):
     run = lambda a: (
@@ -85,6 +94,28 @@ def test_other_ways_to_write_a_level(until, dtype):
     frequency = np.sqrt(1 - alphas**2 / 4)
     first_zero = (np.pi - np.arctan2(frequency, alphas / 2)) / frequency
     close(ctopt.sweep(run, alphas), first_zero, 2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_signal_that_swings_faster_than_the_flow(dtype):
+    def run(rate):
+        until = lambda t, w, v: jnp.sin(rate * t) + 2 - t / 10
+        return ctopt.simulate(FLOW, bowl, jnp.zeros_like(rate), 99, until=until).t
+
+    rates = np.linspace(5, 200, 40, dtype=dtype)
+    ts = np.linspace(9, 12, 300_001)
+    first = [ts[np.argmax(np.sin(rate * ts) + 2 - ts / 10 < 0)] for rate in rates]
+    close(ctopt.sweep(run, rates), np.array(first), 1e-4)
+
+
+def test_a_level_below_the_noise_of_the_objective():
+    matrix = np.random.default_rng(0).normal(size=(20, 5)).astype("float32")
+    target = matrix.astype(float) @ np.arange(1, 6) / 3
+    f = lambda w: jnp.mean((matrix @ w - target.astype("float32")) ** 2)
+    w0 = np.zeros(5, "float32")
+    plain = ctopt.simulate(ctopt.ISHD(1.0), f, w0, 500)
+    path = ctopt.simulate(ctopt.ISHD(1.0), f, w0, 500, until=below(-1e-20, f))
+    assert path.status == "finished" and path.num_grads < 5 * plain.num_grads
 
 
 def test_a_near_miss_does_not_stop_it():
