@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, ArrayLike
 
@@ -74,3 +75,31 @@ def interpret(
         results = apply(equation, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def unroll(
+    scan: JaxprEqn, operands: Sequence[ArrayLike], apply: Apply
+) -> list[ArrayLike]:
+    """Run a scan round by round, with `apply` for each operation in its body."""
+    parameters = scan.params
+    body = parameters["jaxpr"]
+    # What is scanned over, and what is stacked, has one axis less in the body.
+    rank = lambda atom: len(atom.aval.shape)
+    num_fixed = sum(
+        rank(a) == rank(b) for a, b in zip(scan.invars, body.jaxpr.invars, strict=True)
+    )
+    num_carried = sum(
+        rank(a) == rank(b)
+        for a, b in zip(scan.outvars, body.jaxpr.outvars, strict=True)
+    )
+    constants = operands[: num_fixed - num_carried]
+    carry = operands[num_fixed - num_carried : num_fixed]
+    rounds = range(parameters["length"])
+    rows = {}
+    for index in reversed(rounds) if parameters["reverse"] else rounds:
+        entries = [jnp.asarray(x)[index] for x in operands[num_fixed:]]
+        results = interpret(body, [*constants, *carry, *entries], apply)
+        carry = results[:num_carried]
+        rows[index] = results[num_carried:]
+    columns = zip(*(rows[index] for index in rounds), strict=True)
+    return [*carry, *map(jnp.stack, columns)]

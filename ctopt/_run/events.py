@@ -27,6 +27,11 @@ _MOST_MINIMA = 8
 _OUT_OF_NOISE = 4.0
 # Around the secant's guess at a root, samples lie at these fractions of its bracket.
 _AROUND_GUESS = (-1e-2, -1e-4, -1e-8, 1e-8, 1e-4, 1e-2)
+# The secant is trusted once all slopes in a span are this close to one another.
+_STRAIGHT = 0.05
+# Between two samples the signal may be this many times steeper than it is nearby.
+_STEEPER = 1.2
+_WAY_DOWN = 2  # In samples.
 # A minimum is flat if its neighbours lie within so many roundings of it.
 _FLAT = 16
 # If the signal still changes by this share between times that differ by rounding, its
@@ -83,6 +88,66 @@ def _turns(samples: Float[Array, " n"]) -> Count:
     return turns.sum(dtype="int32")
 
 
+def _has_room_for_dip(
+    ts: Float[Array, " n"], signal: Float[Array, " n"]
+) -> Bool[Array, " n-2"]:
+    """Whether the slopes nearby could take it to zero and back before each sample."""
+    gaps = jnp.diff(ts)
+    slopes = jnp.pad(abs(jnp.diff(signal)) / gaps, (1, 0))
+    steepest = jnp.stack([slopes[:-2], slopes[1:-1], slopes[2:]]).max(axis=0)
+    return signal[:-2] + signal[1:-1] < _STEEPER * steepest * gaps[:-1]
+
+
+class _Suspect(NamedTuple):
+    """The first part of a span that may hold a negative signal."""
+
+    exists: Flag
+    start: Scalar
+    end: Scalar
+    guess: Scalar
+
+
+def _suspect(
+    ts: Float[Array, " n"],
+    samples: Float[Array, "n columns"],
+    seeks_dips: Flag,
+    has_slopes: Flag,
+) -> _Suspect:
+    """The first and last samples lie outside the span."""
+    signal = samples[:, 0]
+    is_later = jnp.arange(_INTERVALS + 1) > 0
+    is_negative = ~(signal[1:-1] >= 0) & is_later
+    is_minimum = jax.vmap(_minima, 1)(samples).any(axis=0) & seeks_dips
+    is_steep = _has_room_for_dip(ts, signal) & is_later & seeks_dips & has_slopes
+    is_low = is_negative | is_minimum
+    is_suspect = is_low | is_steep
+    first = jnp.argmax(is_suspect)
+    # The way down to a low sample is steep too, and is searched together with it.
+    low = jnp.argmax(is_low)
+    last = jnp.where(is_low.any() & (low <= first + _WAY_DOWN), low, first)
+    reaches_on = is_minimum[last] & ~is_negative[last]
+
+    ts = ts[1:-1]
+    signal = signal[1:-1]
+    slopes = jnp.diff(signal) / jnp.diff(ts)
+    is_straight = jnp.ptp(slopes) <= _STRAIGHT * abs(slopes).max()
+    is_plain = is_negative[last] & (~seeks_dips | (is_straight & ~is_minimum[last]))
+    first = jnp.where(is_plain, last, first)
+    secant = signal[last - 1] / (signal[last - 1] - signal[last])
+    return _Suspect(
+        exists=is_suspect.any(),
+        start=ts[jnp.maximum(first - 1, 0)],
+        end=ts[jnp.minimum(last + reaches_on.astype(last.dtype), _INTERVALS)],
+        guess=jnp.where(is_plain, secant, jnp.nan),
+    )
+
+
+def _is_unresolved(signal: Float[Array, " n"]) -> Flag:
+    """Whether it still rises notably on both sides of its least sample."""
+    least = signal[1:-1].min()
+    return jnp.minimum(signal[0], signal[-1]) > (1 + _UNRESOLVED) * least
+
+
 def first_crossing(
     watch: Callable[[Scalar], Float[Array, " columns"]],
     t0: Scalar,
@@ -94,54 +159,47 @@ def first_crossing(
     `watch` gives the signal and then its margins. It is called a little outside the
     step too, on `block_size` times at once.
     """
-    indices = jnp.arange(_INTERVALS + 1)
-    rounding = float(jnp.finfo(t0.dtype).eps) * jnp.maximum(abs(t1), t1 - t0)
+    eps = float(jnp.finfo(t0.dtype).eps)
+    rounding = eps * jnp.maximum(abs(t1), t1 - t0)
 
     def look(old: _Search) -> _Search:
         span = old.end - old.start
         fractions = _fractions(old.guess)
         ts = jnp.where(fractions == 1, old.end, old.start + fractions * span)
         samples = jax.lax.map(watch, ts, batch_size=block_size)
-        ts = ts[1:-1]
-        signal = samples[1:-1, 0]
+        signal = samples[:, 0]
+        has_root = ~jnp.all(signal[2:-1] >= 0)
         is_finest = ~(span > _INTERVALS * rounding)
-        is_negative = ~(signal >= 0) & (indices > 0)
-        has_root = is_negative.any()
-
         has_room = old.num_minima < _MOST_MINIMA * samples.shape[1]
-        seeks_minima = has_room & ~is_finest & (span > old.blur) & jnp.isnan(old.guess)
-        is_minimum = jax.vmap(_minima, 1)(samples).any(axis=0)
-        is_minimum &= seeks_minima
-        first = jnp.argmax(is_negative | is_minimum)
-        narrows = (is_negative | is_minimum).any() & ~is_finest
-        before = ts[jnp.maximum(first - 1, 0)]
-        after = ts[jnp.minimum(first + (~is_negative[first]).astype(int), _INTERVALS)]
-        secant = signal[first - 1] / (signal[first - 1] - signal[first])
+        is_coarse = ~is_finest & (span > old.blur) & jnp.isnan(old.guess)
+        # In a shorter span, slopes are mostly noise.
+        has_slopes = span > eps**0.5 * (t1 - t0)
+        seeks_dips = has_room & is_coarse & (has_slopes | ~has_root)
+        suspect = _suspect(ts, samples, seeks_dips, has_slopes)
+
+        narrows = suspect.exists & ~is_finest
+        is_past = old.is_narrowed & ~narrows
         # Past a minimum the span grows back by degrees, as another may lie close by.
         onward = jnp.minimum(old.end + _INTERVALS * jnp.maximum(span, old.blur), t1)
+        blur = jnp.where(is_past, _OUT_OF_NOISE * old.blur, rounding)
 
-        is_dip = signal.min() < jnp.minimum(samples[0, 0], samples[-1, 0])
-        is_unresolved = is_dip & (signal.max() > (1 + _UNRESOLVED) * signal.min())
-        is_unclear = is_finest & old.is_narrowed & ~has_root & is_unresolved
-        is_found = (is_finest & has_root) | is_unclear
-        is_whole = (old.start == t0) & (old.end == t1)
-        turns = jnp.where(
-            is_whole & ~is_finest, _turns(samples[:, 0]), old.crossing.turns
+        is_unclear = is_finest & is_past & ~has_root & _is_unresolved(signal)
+        is_whole = (old.start == t0) & (old.end == t1) & ~is_finest
+        crossing = Crossing(
+            is_found=(is_finest & has_root) | is_unclear,
+            is_unclear=is_unclear,
+            turns=jnp.where(is_whole, _turns(signal), old.crossing.turns),
+            t=jnp.where(has_root, suspect.end, old.start),
         )
-        is_past = old.is_narrowed & ~narrows
         return _Search(
-            start=jnp.where(narrows, before, old.end),
-            end=jnp.where(narrows, after, onward),
-            guess=jnp.where(
-                narrows & is_negative[first] & ~is_minimum[first], secant, jnp.nan
-            ),
+            start=jnp.where(narrows, suspect.start, old.end),
+            end=jnp.where(narrows, suspect.end, onward),
+            guess=jnp.where(narrows, suspect.guess, jnp.nan),
             is_narrowed=narrows,
             num_minima=old.num_minima + is_past.astype("int32"),
-            blur=jnp.select(
-                [narrows, is_past], [old.blur, _OUT_OF_NOISE * old.blur], rounding
-            ),
-            is_over=is_found | (~narrows & ~(old.end < t1)),
-            crossing=Crossing(is_found, is_unclear, turns, ts[first]),
+            blur=jnp.where(narrows, old.blur, blur),
+            is_over=crossing.is_found | (~narrows & ~(old.end < t1)),
+            crossing=crossing,
         )
 
     no = jnp.bool_(False)

@@ -11,19 +11,21 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, ArrayLike
 
-from .._core.equations import Apply, apply, interpret, is_float_atom
+from .._core.equations import Apply, apply, interpret, is_float_atom, unroll
 
 # A larger operand is a layer or a data set, where one entry decides little.
 _LARGEST_OPERAND = 8
 # These level off away from zero, and are smooth on the scale of 1.
 _SATURATING = ("tanh", "logistic", "erf", "erfc", "atan", "exp", "expm1", "exp2")
+_STAIRS = ("round", "floor", "ceil")
+_CHOICES = ("reduce_min", "argmin", "sort")
 _SWITCHES = ("max", "min", "lt", "le", "gt", "ge")
 
 
 def _margins(equation: JaxprEqn, operands: Sequence[ArrayLike]) -> list[ArrayLike]:
     name = equation.primitive.name
     first, last = operands[0], operands[-1]
-    if name in _SATURATING:
+    if name in _SATURATING + _STAIRS:
         return [jnp.maximum(jnp.abs(first), 1)]
     if name in _SWITCHES:
         return [jnp.abs(jnp.subtract(first, last))]
@@ -34,7 +36,7 @@ def _margins(equation: JaxprEqn, operands: Sequence[ArrayLike]) -> list[ArrayLik
         return [] if is_constant else [jnp.abs(last)]
     if name == "pow" or (name == "integer_pow" and equation.params["y"] < 0):
         return [jnp.abs(first)]
-    return [first] if name == "reduce_min" else []
+    return [first] if name in _CHOICES else []
 
 
 def with_margins(run: Callable[[Apply], Array]) -> Array:
@@ -46,6 +48,14 @@ def with_margins(run: Callable[[Apply], Array]) -> Array:
         if equation.primitive.name == "jit" or "call_jaxpr" in parameters:
             body = parameters.get("call_jaxpr") or parameters["jaxpr"]
             return interpret(body, operands, watch)
+        if equation.primitive.name == "cond":
+            for branch in parameters["branches"]:
+                interpret(branch, operands[1:], watch)
+        if (
+            equation.primitive.name == "scan"
+            and 0 < parameters["length"] <= _LARGEST_OPERAND
+        ):
+            return unroll(equation, operands, watch)
         is_small = all(jnp.size(x) <= _LARGEST_OPERAND for x in operands)
         if operands and is_small and all(map(is_float_atom, equation.invars)):
             found.extend(_margins(equation, operands))

@@ -118,6 +118,42 @@ def test_a_level_below_the_noise_of_the_objective():
     assert path.status == "finished" and path.num_grads < 5 * plain.num_grads
 
 
+CURVATURES = np.array([1, 1.1, 0.9, 1.05], "float32")
+CROWDED = {
+    "product": lambda w, p: jnp.prod(w - p),
+    "cubic": lambda w, p: (w[0] - p) * (w[0] - p - 0.01) * (w[0] - p - 0.02),
+    "shell": lambda w, p: abs(w @ w - p**2 - 0.015) - 1e-4,
+    "index": lambda w, p: abs(w - p)[jnp.argmin(abs(w - p))] - 1e-4,
+    "singular value": lambda w, p: jnp.linalg.svdvals(jnp.diag(w - p))[-1] - 1e-3,
+    "determinant": lambda w, p: jnp.linalg.det(jnp.diag(w - p)),
+    "rounded": lambda w, p: abs(jnp.round(100 * (w[0] - p))) - 0.1 + 1e-2 * w[1],
+    "loop": lambda w, p: jax.lax.fori_loop(
+        0, 4, lambda i, least: jnp.minimum(least, abs(w[i] - p) - 1e-3), 0.01
+    ),
+    "map": lambda w, p: jax.lax.map(lambda x: jnp.tanh(1e3 * abs(x - p) - 1), w).min(),
+}
+
+
+@pytest.mark.parametrize("name", CROWDED)
+def test_the_first_of_several_roots_close_together(name):
+    signal = CROWDED[name]
+    f = lambda w: jnp.sum(CURVATURES * w**2) / 2
+    run = lambda p: ctopt.simulate(
+        ctopt.ISHD(0.0), f, np.ones(4, "float32"), 9, until=lambda t, w, v: signal(w, p)
+    )
+    levels = np.linspace(-0.6, 0.7, 27, dtype="float32")
+    ts = np.arange(0.6, 2.6, 2e-5)
+    ws = np.cos(ts[:, None] * CURVATURES[None] ** 0.5)
+    along = jax.jit(jax.vmap(signal, (0, None)))
+    first = [ts[np.argmax(along(ws, float(p)) < 0)] for p in levels]
+    close(ctopt.sweep(run, levels).t, np.array(first), 1e-3)
+
+
+def test_a_jump_upward_is_no_dip():
+    until = lambda t, w, v: 0.995 - t % 1 + jnp.maximum(w, 0)
+    close(ctopt.simulate(ctopt.ISHD(0.2), bowl, 1.0, 20, until=until).t, 1.995, 1e-9)
+
+
 def test_a_near_miss_does_not_stop_it():
     path = ctopt.simulate(ctopt.ISHD(0.0), bowl, 1.0, 20, until=below(-1e-12))
     assert path.status == "finished" and not path.stopped and len(path.ts) == 201
