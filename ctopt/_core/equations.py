@@ -12,6 +12,10 @@ from jaxtyping import Array, ArrayLike
 Apply = Callable[[JaxprEqn, Sequence[ArrayLike]], Sequence[ArrayLike]]
 
 DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
+_JUMPS = (
+    *("lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem"),
+    *("argmax", "argmin", "sort", "top_k", "select_and_scatter_add"),
+)
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint", "remat")
 _JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
 _OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
@@ -25,6 +29,20 @@ def is_float_atom(atom: Var | Literal) -> bool:
 def is_control_flow(equation: JaxprEqn) -> bool:
     """Whether it is a loop, a branch or a checkpoint around a function."""
     return equation.primitive.name in _CONTROL_FLOW
+
+
+def is_jump(equation: JaxprEqn) -> bool:
+    """Whether its result can jump as its float operands change."""
+    name, operands = equation.primitive.name, equation.invars
+    if not (operands and is_float_atom(operands[0])):
+        return False
+    if name in ("eq", "ne"):
+        # The derivative of a maximum compares so. A test for NaN or 0 is no kink.
+        is_constant = any(isinstance(atom, Literal) for atom in operands)
+        return not is_constant and operands[0] is not operands[1]
+    if name == "convert_element_type":
+        return not is_float_atom(equation.outvars[0])
+    return name in _JUMPS
 
 
 def _source(closed: ClosedJaxpr) -> str:

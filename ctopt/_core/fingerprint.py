@@ -128,6 +128,8 @@ def _value_key(value: object, rule_key: RuleKey) -> Hashable:
 def _parameters_key(equation: JaxprEqn, rule_key: RuleKey) -> Hashable:
     name = equation.primitive.name
     parameters = equation.params
+    if not parameters:
+        return None
     if name == "jit" and not is_users_jit(equation):
         parameters = parameters | {"jaxpr": _library_key(parameters["jaxpr"])}
     elif name in _RULES:

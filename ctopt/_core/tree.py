@@ -164,3 +164,8 @@ def without_derivatives(tree: Tree) -> Tree:
     """`stop_gradient`, for a tree that may hold more than arrays."""
     stop = lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
     return jax.tree.map(stop, tree)
+
+
+def valued_at(x: Array, value: Array) -> Array:
+    """`value`, with the derivative of x, which is the same but for rounding."""
+    return jax.lax.stop_gradient(value) + (x - jax.lax.stop_gradient(x))

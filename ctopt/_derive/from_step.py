@@ -78,6 +78,9 @@ class StepFlow(AbstractFlow):
     def join(self, w: Params, rest: Rest) -> Y:
         return self.method.flow.join(w, rest)
 
+    def across(self, before: Scalar, after: Scalar, y: Y, f: Problem) -> Y:
+        return self.method.flow.across(before, after, y, f)
+
     def coefficients(self) -> Sequence[object]:
         return self.method.flow.coefficients()
 

@@ -79,6 +79,10 @@ class AbstractFlow(Module):
         _, rate = jax.jvp(self.position, (y,), (self(t, y, f),))
         return rate
 
+    def across(self, before: Scalar, after: Scalar, y: Y, f: Problem) -> Y:
+        """y, moved as the jumps of its coefficients between the two times demand."""
+        return y
+
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         """Reasons to refuse a run from `t0` to `t1`, each a `Fault(...).when(flag)`."""
         return []
@@ -124,6 +128,15 @@ class GradientFlow(AbstractFlow):
 
     def __call__(self, t: ScalarLike, y: Y, f: Problem, /) -> Y:
         return jax.tree.map(jnp.negative, gradient(f, y))
+
+
+def parts_of(flow: object, y: Y) -> list[PyTree[Array]]:
+    """The position and the velocity, which have different units, or else the state."""
+    is_inertial = isinstance(flow, AbstractFlow) and flow.is_inertial
+    is_pair = is_inertial and flow.holds_position  # pyright: ignore[reportAttributeAccessIssue]
+    if is_pair and jax.tree.structure(y[0]) == jax.tree.structure(y[1]):
+        return list(y)
+    return [y]
 
 
 def overrides(flow: AbstractFlow, method: str) -> bool:

@@ -1,7 +1,7 @@
 """Coefficients of flows: numbers, or functions of t."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -12,15 +12,12 @@ from jaxtyping import Array, ArrayLike, Float
 from .._core.errors import calling_user_code
 from .._core.inputs import as_array, as_hyperparameter, as_positive
 from .._core.module import Module
+from .._core.switches import switch_reader
 from .._core.types import Flag, Numbers, Scalar, ScalarLike
 
 Coefficient: TypeAlias = ScalarLike | Callable[[Scalar], ArrayLike]
 
-# The search for a jump narrows the span by 32 in each of 8 rounds, down to rounding.
-_JUMP_SAMPLES = 33
-_JUMP_ROUNDS = 8
-# A smaller change, relative to the coefficient's size, is taken for rounding.
-_SMALLEST_JUMP = 1e-3
+_GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
 
 
 def as_coefficient(x: Coefficient) -> Coefficient:
@@ -134,29 +131,19 @@ def damping_and_force(
     return jnp.where(singular, 0, damping), force / (1 + r)
 
 
-class _Suspect(NamedTuple):
-    """The span in which the slope explains the least of the change."""
-
-    start: Scalar
-    end: Scalar
-    unexplained: Scalar
+def may_switch(coefficient: object) -> bool:
+    return callable(coefficient) and not isinstance(coefficient, PowerLaw)
 
 
-def jumps(coefficient: Coefficient, t0: Scalar, t1: Scalar) -> Flag:
-    """Whether the coefficient is discontinuous between the two times."""
-    fractions = jnp.linspace(0, 1, _JUMP_SAMPLES, dtype=t0.dtype)
-
-    def narrow(suspect: _Suspect, _: None) -> tuple[_Suspect, Scalar]:
-        ts = suspect.start + fractions * (suspect.end - suspect.start)
-        values = jax.vmap(lambda t: evaluate(coefficient, from_right(t)))(ts)
-        slopes = jax.vmap(lambda t: slope(coefficient, from_right(t)))(ts)
-        rises = jnp.diff(ts) * (slopes[1:] + slopes[:-1]) / 2
-        gaps = abs(jnp.diff(values) - rises)
-        worst = jnp.argmax(gaps)
-        unexplained = gaps[worst] - abs(rises[worst])
-        return _Suspect(ts[worst], ts[worst + 1], unexplained), jnp.max(abs(values))
-
-    # A jump stays while the span around it shrinks; all else fades to rounding.
-    whole = _Suspect(start=t0, end=t1, unexplained=jnp.zeros_like(t0))
-    last, sizes = jax.lax.scan(narrow, whole, length=_JUMP_ROUNDS)
-    return last.unexplained > _SMALLEST_JUMP * sizes[0]
+def jump_between(coefficient: Coefficient, t0: Scalar, t1: Scalar) -> Scalar | None:
+    """The sum of its jumps in (t0, t1], or None if it never jumps."""
+    if not may_switch(coefficient) or isinstance(coefficient, Schedule):
+        return None
+    value = lambda t: evaluate(coefficient, from_right(t))
+    read = switch_reader(value, t0, only_jumps=True)
+    if read is None:
+        return None
+    slopes = [slope(coefficient, t0 + node * (t1 - t0)) for node in _GAUSS_NODES]
+    rise = (t1 - t0) * sum(slopes) / len(slopes)
+    has_switched = jnp.any(read(t0).labels != read(t1).labels)
+    return jnp.where(has_switched, value(t1) - value(t0) - rise, 0)

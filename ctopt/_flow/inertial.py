@@ -19,7 +19,7 @@ from .coefficient import (
     evaluate,
     from_right,
     is_singular,
-    jumps,
+    jump_between,
     slope,
 )
 
@@ -32,10 +32,6 @@ _INFINITE_COEFFICIENT = Fault(
     "give a `t0` past it."
 )
 _INFINITE_SLOPE = Fault("β has an infinite slope at t0 = {t}. Give a `t0` past it.")
-_BETA_JUMPS = Fault(
-    "β jumps, and ISHD is integrated with its slope. Smooth it, or run each piece "
-    "from the `w` and velocity at which the last one ended."
-)
 
 # Tells a slope that is infinite at t0 from one that only fails to evaluate there.
 _STEEP = 1e3
@@ -102,7 +98,7 @@ class ISHD(_AbstractDampedFlow):
 
     Args:
         alpha: the viscous damping. It may be r/t near t = 0.
-        beta: the Hessian damping. It must be continuous.
+        beta: the Hessian damping. Where it jumps, ẇ stays continuous.
         gamma: the weight of the gradient.
         kick: without a `v0`, the flow starts with the velocity −kick·∇f(w₀).
 
@@ -155,6 +151,13 @@ class ISHD(_AbstractDampedFlow):
         beta = evaluate(self.beta, from_right(_time(t, w)))
         return combine((1, u), (-beta, gradient(f, w)))
 
+    def across(self, before: Scalar, after: Scalar, y: Y, f: Problem) -> Y:
+        jump = jump_between(self.beta, before, after)
+        if jump is None:
+            return y
+        w, u = y
+        return w, combine((1, u), (jump, gradient(f, w)))
+
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         speed = evaluate(self.kick, t0) if v0 is None else largest(v0)
         checks = self._check_start(t0, speed != 0)
@@ -165,7 +168,6 @@ class ISHD(_AbstractDampedFlow):
         return [
             *checks,
             _INFINITE_SLOPE.when((t1 > t0) & is_steep & has_no_slope),
-            _BETA_JUMPS.when(jumps(self.beta, t0, t1)),
         ]
 
 

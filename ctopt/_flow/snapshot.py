@@ -31,6 +31,7 @@ class _TracedFlow(AbstractFlow):
     checks: dict[bool, Program[Sequence[Check]]]
     position_program: Program[Params] | None
     velocity_program: Program[Params] | None
+    across_program: Program[Y] | None
     has_inertia: bool = eqx.field(static=True)
 
     @property
@@ -60,6 +61,11 @@ class _TracedFlow(AbstractFlow):
         if self.velocity_program is None:
             return super().velocity(t, y, f)
         return self.velocity_program(t, y, without_memo(f))
+
+    def across(self, before: Scalar, after: Scalar, y: Y, f: Problem) -> Y:
+        if self.across_program is None:
+            return y
+        return self.across_program(before, after, y, without_memo(f))
 
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         return self.checks[v0 is not None](t0, t1, v0) if self.checks else []
@@ -123,6 +129,11 @@ def _trace_flow(
         position_program=None if flow.holds_position else trace(method("position"), y),
         velocity_program=(
             trace(method("velocity"), t, y, problem) if has_velocity else None
+        ),
+        across_program=(
+            trace(method("across"), t, t, y, problem)
+            if overrides(flow, "across")
+            else None
         ),
         has_inertia=flow.is_inertial,
     )

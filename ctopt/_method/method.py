@@ -13,7 +13,7 @@ from .._core.keys import with_plain_keys, with_typed_keys
 from .._core.loops import checkpoint
 from .._core.module import Module
 from .._core.program import holds_foreign
-from .._core.tree import cast_like
+from .._core.tree import add, cast_like, subtract
 from .._core.types import (
     Count,
     CountLike,
@@ -112,8 +112,10 @@ class Method(Module):
         """The solver, in the form that answers ctopt's questions."""
         return for_fixed_steps(self.solver)
 
-    def term(self, t: Scalar, step: Scalar) -> ExactStepTerm:
-        return ExactStepTerm(self.flow, t0=t, t1=t + step, step=step)
+    def term(self, t: Scalar, step: Scalar, end: Scalar | None = None) -> ExactStepTerm:
+        return ExactStepTerm(
+            self.flow, t0=t, t1=t + step if end is None else end, step=step
+        )
 
     def start(
         self, f: Problem, t0: Scalar, step: Scalar, w: Params, v: Params | None = None
@@ -134,15 +136,31 @@ class Method(Module):
         )
 
     def advance(
-        self, f: Problem, state: MethodState, made_jump: FlagLike = False
+        self,
+        f: Problem,
+        state: MethodState,
+        made_jump: FlagLike = False,
+        end: Scalar | None = None,
     ) -> MethodState:
-        """One step. If the solver reports a failure, the new state is NaN."""
-        term = self.term(state.t, state.step)
+        """One step. If the solver reports a failure, the new state is NaN.
+
+        `end` is the time at which the next step will begin, to the last digit, or a
+        jump of a coefficient could fall between the two.
+        """
+        end = state.time_at(state.k + 1) if end is None else end
+        term = self.term(state.t, state.step, end)
+        jump = None
+        if not self.stepper.follows_jumps:
+            # The jump takes the gradient at the start, which the step can share.
+            shared = Memoized(f)
+            moved = self.flow.across(term.t0, term.t1, state.y, shared)
+            if moved is not state.y:
+                jump, f = subtract(moved, state.y), shared
         memory = with_typed_keys(state.solver_state)
         step = Step(
             *self.stepper.step(term, term.t0, term.t1, state.y, f, memory, made_jump)
         )
-        y = step.y
+        y = step.y if jump is None else add(step.y, jump)
         if step.result is not diffrax.RESULTS.successful:
             is_okay = diffrax.is_okay(step.result)
             y = jax.tree.map(lambda leaf: jnp.where(is_okay, leaf, jnp.nan), y)

@@ -5,7 +5,9 @@ iterate, minimize         methods; `fixed` is their driver, `safe_step` picks a 
 simulate                  flows; `adaptive` is their driver, and `flow_legs` calls it
 flow_state, segment       where a flow stands; one call of Diffrax
 controller, monitor       step size control, and what a step reports to it
-events, margins           `until` inside a step, and what can hide its dips
+error_scale, pieces       what an error is held against; where coefficients switch
+tangent, kinks            what a run carries along when it is differentiated
+stops, events, margins    `until` and restarts inside a step, and what can hide a dip
 restart                   flows that restart
 resume, sweep             going on; many runs at once
 trajectory                the result; `reading` and `columns` work out what it shows

@@ -17,13 +17,13 @@ from .._core.loops import bounded_while, update_if
 from .._core.tree import (
     bytes_of,
     cast_like,
-    combine,
     is_finite,
-    largest,
     norm,
     repeated,
+    valued_at,
     where,
     with_rows_where,
+    without_derivatives,
 )
 from .._core.types import Count, CountLike, Flag, Params, Rows, Scalar, SolverState, Y
 from .._problem.base import Problem
@@ -32,10 +32,20 @@ from .._problem.memo import Memoized
 from .._problem.snapshot import count_gradients
 from .._solver.work import Price, price_of
 from .controller import Control
+from .error_scale import Scales
 from .flow_state import FlowState, LastRestart, Tolerances
+from .pieces import Epoch, Piece
 from .progress import BarState, progress_meter
 from .restart import MOST_RESTARTS, restarted
-from .segment import Budget, Flight, FlowPlan, Segment, blank_row, solve_segment
+from .segment import (
+    Budget,
+    Flight,
+    FlowPlan,
+    Segment,
+    blank_row,
+    monitor_for,
+    solve_segment,
+)
 from .setup import UNTIL_IS_NAN
 
 # The first step is a part of the time in which the state would change by its own size,
@@ -43,11 +53,20 @@ from .setup import UNTIL_IS_NAN
 _PART_OF_TIME_SCALE = 5e-2
 _NEGLIGIBLE_PART = 1e-6
 _PART_OF_SPAN = 1e-2
-_ATOL_PER_RTOL = 0.1
 # A run that stalls this many times farther out than its start has blown up.
 _BLOWN_UP = 100
 
-_SLOPE_NOT_FINITE = Fault("The gradient is NaN or infinite at w0.")
+_GRADIENT_NOT_FINITE = Fault("The gradient is NaN or infinite at w0.")
+_FLOW_NOT_FINITE = Fault(
+    "The flow is singular at t0 = {t}: its field is NaN or infinite there, though the "
+    "gradient is not. Give a `t0` past the singularity, or another start. `ctopt.ISHD` "
+    "can start where α ~ r/t."
+)
+_CROSSED_KINK = Fault(
+    "The path crosses a kink of the objective, or another jump of the field, so its "
+    "derivative has terms that differentiation misses. Smooth the kink, as softplus "
+    "does a ReLU, or differentiate `iterate`."
+)
 _DIVERGED = Fault(
     "The flow diverged by t = {t}. Check the signs of the coefficients, and that the "
     "objective is bounded below.",
@@ -70,8 +89,9 @@ _UNCLEAR_STOP = Fault(
     "stalled",
 )
 _STALLED = Fault(
-    "The step size fell to nothing at t = {t}. The flow may blow up there or leave the "
-    "objective's domain. If not, loosen `rtol` or use float64.",
+    "The step size fell to nothing at t = {t}. The flow may blow up there, leave the "
+    "objective's domain, or turn faster than this dtype can time. If it is the last, "
+    "use float64 or loosen `rtol`.",
     "stalled",
 )
 
@@ -144,23 +164,18 @@ def _prime(plan: FlowPlan, make_state: Callable[[Problem], FlowState]) -> _Prime
     return primed._replace(state=dataclasses.replace(state, work=work))
 
 
-def _with_own_scales(plan: FlowPlan, state: FlowState, slope: Y) -> FlowState:
-    """Fill in the first step and the absolute tolerance, if they are still open."""
+def _with_first_step(plan: FlowPlan, state: FlowState, slope: Y) -> FlowState:
+    """Fill in the size of the first step, if it is still open."""
     y, slope, span = jax.lax.stop_gradient((state.y, slope, plan.t1 - state.t))
     time_scale = norm(y) / norm(slope)
     is_negligible = ~(time_scale > _NEGLIGIBLE_PART * span)
     h = jnp.where(is_negligible, span, _PART_OF_TIME_SCALE * time_scale)
     h = jnp.where(state.h > 0, state.h, jnp.minimum(h, _PART_OF_SPAN * span))
 
-    rtol, atol, _ = jax.lax.stop_gradient(state.tolerances)
-    reach = largest(combine((1, y), (span, slope))) + largest(y)
-    scale = jnp.where(reach > 0, jnp.minimum(reach, 1), 1)
-    # A run of no length has no scale, and leaves the choice to the one that resumes it.
-    atol = jnp.where(jnp.isnan(atol) & (span > 0), _ATOL_PER_RTOL * rtol * scale, atol)
     last = state.last_restart
     if last is not None:
         last = last._replace(h=jnp.where(last.h > 0, last.h, h))
-    tolerances = state.tolerances._replace(rtol=rtol, atol=atol)
+    tolerances = jax.lax.stop_gradient(state.tolerances)
     return dataclasses.replace(state, h=h, tolerances=tolerances, last_restart=last)
 
 
@@ -178,8 +193,23 @@ def _start_state(plan: FlowPlan, start: FlowStart, f: Problem) -> FlowState:
 def _row_times(plan: FlowPlan, t: Scalar) -> Float[Array, " rows"]:
     if not isinstance(plan.ts, int):
         # Diffrax would raise on a disorder that `ok` is to report.
-        return jax.lax.cummax(plan.ts)
+        return valued_at(plan.ts, jax.lax.cummax(jax.lax.stop_gradient(plan.ts)))
     return jnp.linspace(t, plan.t1, plan.ts) if plan.ts > 1 else plan.t1[None]
+
+
+def _check_slope(plan: FlowPlan, state: FlowState, slope: Y) -> list[Check]:
+    is_bad = ~is_finite(slope)
+    problem, y = without_derivatives((plan.setup.problem, state.y))
+    w = plan.setup.flow.position(y)
+    has_bad_gradient = update_if(
+        is_bad, lambda: ~is_finite(problem.gradient(w)), is_bad
+    )
+    return [_GRADIENT_NOT_FINITE.when(has_bad_gradient), _FLOW_NOT_FINITE.when(is_bad)]
+
+
+def _from_now(plan: FlowPlan, state: FlowState) -> tuple[Epoch, Piece | None]:
+    epoch = Epoch(state.t, state.clock)
+    return epoch, monitor_for(plan, state, epoch).piece_at(state.clock, state.y)
 
 
 def open_run(
@@ -191,7 +221,7 @@ def open_run(
         primed = _prime(plan, functools.partial(_start_state, plan, origin))
     else:
         primed = _prime(plan, lambda f: origin)
-    state = _with_own_scales(plan, primed.state, primed.slope)
+    state = _with_first_step(plan, primed.state, primed.slope)
     shift = state.t - state.clock
     if isinstance(origin, FlowStart) and origin.y is None:
         own_checks = setup.check_start(
@@ -199,16 +229,23 @@ def open_run(
         )
     else:
         own_checks = setup.check_resumed(state.y, state.clock, plan.t1 - shift)
-    checks = [*checks, *own_checks, _SLOPE_NOT_FINITE.when(~is_finite(primed.slope))]
+    checks = [*checks, *own_checks, *_check_slope(plan, state, primed.slope)]
 
     ts = _row_times(plan, state.t)
     check_rows_fit(len(ts) * bytes_of(blank_row(plan, state)), "Give fewer `ts`")
     signal = setup.signal(state.t, state.clock, state.y)
+    epoch, piece = _from_now(plan, state)
+    y, slope = without_derivatives((state.y, primed.slope))
+    scales = Scales.start(setup.flow, y, slope, state.tolerances)
     flight = Flight(
         state=state,
         solver_state=primed.solver_state,
-        control=Control.start(state.h, state.slack),
-        shift=shift,
+        control=Control.start(state.h, state.slack, scales),
+        epoch=epoch,
+        elapsed=jnp.zeros_like(state.t),
+        piece=piece,
+        origin=y,
+        has_crossed_kink=jnp.bool_(False),
         num_rows=jnp.int32(0),
         has_stopped=jnp.bool_(False) if signal is None else ~(signal >= 0),
         is_stop_unclear=jnp.bool_(False),
@@ -245,15 +282,19 @@ def merge_rows(rows: Rows, first: CountLike, new: Rows) -> Rows:
 
 
 def _after_restart(plan: FlowPlan, flight: Flight) -> Flight:
+    travel = flight.control.scales.travel[0]
     state, _, solver_state = _prime(
-        plan, lambda f: restarted(plan.setup, flight.state, f)
+        plan, lambda f: restarted(plan.setup, flight.state, travel, f)
     )
+    epoch, piece = _from_now(plan, state)
     signal = plan.setup.signal(state.t, state.clock, state.y)
     return flight._replace(
         state=state,
         solver_state=solver_state,
         control=flight.control._replace(h=state.h),
-        shift=state.t - state.t0,
+        epoch=epoch,
+        elapsed=jnp.zeros_like(flight.elapsed),
+        piece=piece,
         # The velocity jumps, and so may `until`.
         has_stopped=flight.has_stopped if signal is None else ~(signal >= 0),
     )
@@ -302,8 +343,7 @@ def _solve_with_restarts(
         is_restarting,
         next_segment,
         _Restarting(first, run.restarts, meter.init()),
-        # A run in legs is never differentiated.
-        limit=MOST_RESTARTS + 1 if budget is None else None,
+        limit=None if plan.varied is None else MOST_RESTARTS + 1,
     )
     meter.close(last.bar)
     return last.segment, last.restarts
@@ -330,7 +370,10 @@ def _check_end(plan: FlowPlan, segment: Segment, is_paused: Flag) -> list[Check]
     )
     used_up_steps = result == RESULTS.max_steps_reached
     blew_up = ended_early & ~used_up_steps & state.baseline.is_outgrown(w, _BLOWN_UP)
+    # A field that is no gradient may well swing far out and come back.
+    blew_up &= plan.setup.problem.is_objective
     checks = [
+        _CROSSED_KINK.when(segment.flight.has_crossed_kink),
         _DIVERGED.when(blew_up | state.baseline.has_diverged(plan.setup.problem, w)),
         _OUT_OF_STEPS.when(ended_early & used_up_steps),
         _OUT_OF_RESTARTS.when(result == RESULTS.event_occurred),

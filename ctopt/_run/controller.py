@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import diffrax
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array, Float
 
-from .._core.tree import dot, size_of, without_derivatives
+from .._core.tree import valued_at, where, without_derivatives
 from .._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
+from .._flow.base import AbstractFlow
+from .error_scale import Conditions, Move, Scales, is_rough, measure
 from .flow_state import Tolerances
 from .monitor import Report
 
@@ -28,8 +29,12 @@ _LEAST_FACTOR = 0.1
 _MOST_FACTOR = 10
 _MOST_FIRST_FACTOR = 100
 _SMALLEST_ERROR = 1e-16
+_SAME_ERROR = 0.1
 # `until` is held to this many times `rtol`: squares such as f double a relative error.
 _SIGNAL_ALLOWANCE = 10
+# The step times a rate of growth is at most this, and less for a tight tolerance.
+_LONGEST_GROWTH = 1.5
+_GROWTH_ALLOWANCE = 1000
 # How much a step may grow after `until` turned in it 0, 1, 2 and more times.
 _MOST_FACTOR_BY_TURNS = (5, 2, 1, 0.3)
 
@@ -56,19 +61,21 @@ class Control(NamedTuple):
     slack: Scalar  # The factor by which default tolerances have been loosened.
     last_error: Scalar  # Of the last attempt, in units of the tolerance.
     last_h: Scalar
+    scales: Scales
     roughness: Scalar
     votes: Scalar  # The steps that spoke for the other kind of solver, less the rest.
     steps: Count
     units: Count  # Of work, as the solver's `Price` counts it.
 
     @classmethod
-    def start(cls, h: Scalar, slack: Scalar) -> "Control":
+    def start(cls, h: Scalar, slack: Scalar, scales: Scales) -> "Control":
         zero = jnp.zeros_like(h)
         return cls(
             h=h,
             slack=slack,
             last_error=jnp.ones_like(h),
             last_h=h,
+            scales=scales,
             roughness=zero,
             votes=zero,
             steps=jnp.int32(0),
@@ -83,7 +90,7 @@ class Attempt(NamedTuple):
     y1: Y
     report: Report
     error_order: ScalarLike
-    end: Scalar  # Where the run ends. All three are on the flow's clock.
+    end: Scalar  # Where the run ends. All three count from the epoch.
 
 
 class Verdict(NamedTuple):
@@ -120,30 +127,51 @@ def _step_factor(error: Scalar, error_order: ScalarLike, old: Control) -> Scalar
     return jnp.clip(factor, _LEAST_FACTOR, most.astype(factor.dtype))
 
 
+def _instant(t: Scalar) -> Scalar:
+    """A span that is hardly more than the rounding of t."""
+    return _ROUNDINGS_FROM_END * float(jnp.finfo(t.dtype).eps) * abs(t)
+
+
+def _is_scale_free(error: Scalar, h: Scalar, attempt: Attempt, old: Control) -> Flag:
+    """Whether this is a start such as √t, whose relative error no step cuts."""
+    is_first = jnp.all(old.scales.travel == 0) & (old.last_error > 1)
+    is_same = abs(error / old.last_error - 1) < _SAME_ERROR
+    return is_first & is_same & (h <= _instant(attempt.end))
+
+
 class ErrorControl(AbstractPart):
     """Keeps the estimated error within the tolerances."""
 
+    flow: AbstractFlow
+    origin: Y
     tolerances: Tolerances
+    is_stiff: bool
 
-    def _error(self, attempt: Attempt, slack: Scalar) -> Scalar:
-        rtol, atol, _ = self.tolerances
-        # A path that slides along a kink at zero is held back by atol alone, so
-        # once the tolerances have been loosened, atol is loosened once more.
-        atol = jnp.where(slack > 1, _LOOSENING * atol, atol)
-        scale = lambda error, a, b: error / (atol + rtol * jnp.maximum(abs(a), abs(b)))
-        scaled = jax.tree.map(scale, attempt.report.error, attempt.y0, attempt.y1)
-        error = jnp.sqrt(dot(scaled, scaled) / size_of(scaled))
-        if attempt.report.signal_error is not None:
-            allowed = _SIGNAL_ALLOWANCE * jnp.maximum(rtol, atol)
-            error = jnp.maximum(error, attempt.report.signal_error / allowed)
-        error = jnp.maximum(error / slack, _SMALLEST_ERROR)
-        return jnp.where(jnp.isnan(error), jnp.inf, error)
+    def _with_riders(self, error: Scalar, report: Report, slack: Scalar) -> Scalar:
+        allowed = slack * jnp.maximum(self.tolerances.rtol, self.tolerances.atol)
+        if report.signal_error is not None:
+            error = jnp.maximum(
+                error, report.signal_error / (_SIGNAL_ALLOWANCE * allowed)
+            )
+        if report.tangent_error is not None:
+            error = jnp.maximum(error, report.tangent_error / allowed)
+        return error
 
     def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        error = self._error(attempt, old.slack)
-        keep = error <= 1
         # Rounding in t can lengthen a step, which must not undo its shrinking.
         h = jnp.minimum(attempt.t1 - attempt.t0, old.h)
+        move = Move(self.origin, attempt.y0, attempt.y1, attempt.report.error)
+        now = Conditions(
+            h, old.last_h, old.slack, old.roughness > _ROUGH, self.is_stiff
+        )
+        measured = measure(self.flow, move, old.scales, self.tolerances, now)
+        error = self._with_riders(measured.error, attempt.report, old.slack)
+        error = jnp.where(
+            jnp.isnan(error), jnp.inf, jnp.maximum(error, _SMALLEST_ERROR)
+        )
+        error = jnp.where(_is_scale_free(error, h, attempt, old), _SAFETY, error)
+        keep = error <= 1
+
         next_h = h * _step_factor(error, attempt.error_order, old)
         # A step that was cut short, by a row or the end, says little about the next.
         was_cut = keep & (h < old.h / 2)
@@ -151,14 +179,39 @@ class ErrorControl(AbstractPart):
             h=jnp.where(was_cut, jnp.maximum(next_h, old.h), next_h),
             last_error=error,
             last_h=h,
+            scales=where(keep, measured.kept, measured.retried),
             steps=old.steps + 1,
             units=old.units + attempt.report.units.astype("int32"),
         )
         return Verdict(keep, control, halts=jnp.bool_(False))
 
 
+class FollowGrowth(AbstractPart):
+    """Resolves a mode that grows, even while it is too small to show in the error."""
+
+    inner: AbstractPart
+    rtol: Scalar
+
+    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
+        verdict = self.inner(attempt, old)
+        if attempt.report.rates is None:
+            return verdict
+        new = verdict.control
+        order = jnp.asarray(attempt.error_order, new.h.dtype)
+        allowed = _GROWTH_ALLOWANCE * self.rtol * old.slack
+        longest = jnp.minimum(2 * allowed ** (1 / (order + 1)), _LONGEST_GROWTH)
+        factor = longest / attempt.report.rates.growth
+        # Noise can pass for growth at any step, so this never rejects twice in a row.
+        rejects = verdict.keep & (factor < 0.5) & (old.last_error <= 1)
+        least = jnp.where(rejects, _LEAST_FACTOR, 1).astype(factor.dtype)
+        h = jnp.minimum(new.h, jnp.maximum(factor * new.last_h, least * old.h))
+        return verdict.with_control(
+            h=h, last_error=jnp.where(rejects, jnp.inf, new.last_error)
+        )._replace(keep=verdict.keep & ~rejects)
+
+
 class FollowSignal(AbstractPart):
-    """Keeps steps short enough for their samples to follow `until`."""
+    """Keeps steps short enough for their samples to follow `until` and restarts."""
 
     inner: AbstractPart
 
@@ -186,12 +239,11 @@ class LoosenAtKinks(AbstractPart):
         new = verdict.control
         shrink = new.last_h / old.last_h
         was_retry = old.last_error > 1
-        is_rough = was_retry & (
-            new.last_error > old.last_error * shrink * jnp.sqrt(shrink)
-        )
-        roughness = _ROUGHNESS_KEPT * old.roughness + is_rough.astype(shrink.dtype)
+        was_vain = was_retry & is_rough(new.last_error, old.last_error, shrink)
+        roughness = _ROUGHNESS_KEPT * old.roughness + was_vain.astype(shrink.dtype)
 
         is_stalling = (roughness > _TOO_ROUGH) & (old.steps > _STEPS_BEFORE_LOOSENING)
+        is_stalling |= (roughness > _TOO_ROUGH) & (new.h < _instant(attempt.t1))
         has_room = self.tolerances.rtol * old.slack < _LOOSEST_RTOL / 2
         loosens = self.tolerances.may_loosen & has_room
         loosens &= is_stalling & verdict.has_long_way(attempt)
@@ -210,8 +262,8 @@ class WatchStiffness(AbstractPart):
 
     def __call__(self, attempt: Attempt, old: Control) -> Verdict:
         verdict = self.inner(attempt, old)
-        assert attempt.report.stiffness is not None
-        explicit_units = _EXPLICIT_COST * attempt.report.stiffness
+        assert attempt.report.rates is not None
+        explicit_units = _EXPLICIT_COST * attempt.report.rates.decay
         if self.is_stiff:
             prefers_other = explicit_units < attempt.report.units / 2
         else:
@@ -235,21 +287,23 @@ class PauseAfter(AbstractPart):
 
     def __call__(self, attempt: Attempt, old: Control) -> Verdict:
         verdict = self.inner(attempt, old)
-        margin = (
-            _ROUNDINGS_FROM_END * float(jnp.finfo(old.h.dtype).eps) * abs(attempt.end)
-        )
-        is_last = attempt.t1 + verdict.control.h > attempt.end - margin
+        is_last = attempt.t1 + verdict.control.h > attempt.end - _instant(attempt.end)
         is_spent = verdict.control.units - self.first_units >= self.budget
         return verdict._replace(
             halts=verdict.halts | (is_spent & verdict.keep & ~is_last)
         )
 
 
+class _State(NamedTuple):
+    control: Control
+    next_switch: Scalar | None  # It is apart, as it may have a derivative.
+
+
 class Controller(diffrax.AbstractStepSizeController):
     """Runs the parts for Diffrax, which has no result of its own for a halt.
 
-    So `max_steps_reached` stands for a pause, a wish for another solver and a stop by
-    `until` too. The driver tells them apart by the state.
+    So `max_steps_reached` stands for a pause, a wish for another solver, a restart and
+    a stop by `until` too. The driver tells them apart by the state.
     """
 
     part: AbstractPart
@@ -257,20 +311,26 @@ class Controller(diffrax.AbstractStepSizeController):
     end: Scalar
     max_steps: CountLike
     landings: Float[Array, " rows"] | None  # Times that a step must end on.
+    first_switch: Scalar | None
 
     def wrap(self, direction: CountLike) -> "Controller":
         return self
 
-    def _next_time(self, t: Scalar, h: Scalar) -> Scalar:
-        if self.landings is None:
-            return t + h
-        ahead = jnp.where(self.landings > t, self.landings, jnp.inf)
-        return jnp.minimum(ahead.min(), t + h)
+    def _next_time(self, t: Scalar, state: _State) -> Scalar:
+        next_t = t + state.control.h
+        if self.landings is not None:
+            ahead = jnp.where(self.landings > t, self.landings, jnp.inf)
+            next_t = jnp.minimum(ahead.min(), next_t)
+        if state.next_switch is None:
+            return next_t
+        switch = valued_at(state.next_switch, jnp.maximum(state.next_switch, t))
+        return jnp.where(state.next_switch <= next_t, switch, next_t)
 
     def init(
         self, terms: object, t0: Scalar, *args: object, **kwargs: object
-    ) -> tuple[Scalar, Control]:
-        return self._next_time(t0, self.initial.h), self.initial
+    ) -> tuple[Scalar, _State]:
+        state = _State(self.initial, self.first_switch)
+        return self._next_time(t0, state), state
 
     def adapt_step_size(
         self,
@@ -281,10 +341,12 @@ class Controller(diffrax.AbstractStepSizeController):
         args: object,
         y_error: Report,
         error_order: ScalarLike,
-        controller_state: Control,
-    ) -> tuple[Flag, Scalar, Scalar, bool, Control, RESULTS]:
+        controller_state: _State,
+    ) -> tuple[Flag, Scalar, Scalar, bool, _State, RESULTS]:
         attempt = Attempt(t0, t1, y0, y1_candidate, y_error, error_order, self.end)
-        keep, control, halts = self.part(without_derivatives(attempt), controller_state)
+        keep, control, halts = self.part(
+            without_derivatives(attempt), controller_state.control
+        )
         t = jnp.where(keep, t1, t0)
 
         halts |= control.steps >= self.max_steps
@@ -298,4 +360,6 @@ class Controller(diffrax.AbstractStepSizeController):
             is_early & halts, RESULTS.max_steps_reached, RESULTS.successful
         )
         result = RESULTS.where(is_early & has_collapsed, RESULTS.dt_min_reached, result)
-        return keep, t, self._next_time(t, control.h), False, control, result
+        switch = where(keep, y_error.next_switch, controller_state.next_switch)
+        state = _State(control, switch)
+        return keep, t, self._next_time(t, state), False, state, result

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import diffrax
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from .._core.compile import Compiler, compiled
 from .._core.faults import Check, Outcome
 from .._core.inputs import as_array
 from .._core.legs import ProgressBar, run_in_legs
-from .._core.tracing import is_traced, is_transformed
+from .._core.linear import mode_of
+from .._core.tracing import is_in_forward_mode, is_traced, is_transformed
 from .._core.tree import bytes_of, dtype_of, size_of
 from .._core.types import Count, Flag, Rows, Y
 from .._solver.adapt import explicit_solver
@@ -44,7 +47,6 @@ _PATIENCE_GROWTH = 8
 # Each leg makes and merges a whole set of rows, at about this many bytes a second.
 _BYTES_A_SECOND = 2e9
 
-_PLAIN_LOOP = diffrax.ForwardMode()
 _EXPLICIT = {is_tight: explicit_solver(is_tight) for is_tight in (False, True)}
 # Given as an array, the choice is made as the code runs.
 _EITHER = {is_tight: explicit_solver(np.bool_(is_tight)) for is_tight in (False, True)}
@@ -85,8 +87,11 @@ def _explicit(plan: FlowPlan, origin: FlowStart | FlowState, is_whole: bool) -> 
     return _Choice(solver, "Dopri8" if is_tight else "Tsit5")
 
 
-def _stiff(state: FlowState) -> _Choice:
-    solver = Rodas4() if size_of(state.y) <= _LARGEST_DENSE else Chebyshev()
+def _stiff(plan: FlowPlan, state: FlowState) -> _Choice:
+    field = lambda y: plan.setup.flow(state.clock, y, plan.setup.problem)
+    is_dense = size_of(state.y) <= _LARGEST_DENSE
+    has_jacobian = is_dense and mode_of(field, state.y) == "forward"
+    solver = Rodas4() if has_jacobian else Chebyshev()
     return _Choice(solver, type(solver).__name__)
 
 
@@ -108,10 +113,30 @@ def _up_to_stop(run: Run, outcome: Outcome) -> _RowTimes:
     )
 
 
-def _run_whole(
+def _in_one_leg(
     plan: FlowPlan, origin: FlowStart | FlowState, checks: Sequence[Check]
 ) -> Leg:
     return advance(plan, open_run(plan, origin, checks), None)
+
+
+_with_own_derivative = eqx.filter_custom_jvp(_in_one_leg)
+
+
+@_with_own_derivative.def_jvp
+def _(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Leg, Leg]:
+    """JAX calls this only to differentiate, so no other run pays for the tangent."""
+    plan, setup = primals[0], tangents[0].setup
+    is_varied = lambda _, tangent: tangent is not None
+    field = (plan.setup.flow, plan.setup.problem)
+    varied = jax.tree.map(is_varied, field, (setup.flow, setup.problem))
+    run = lambda plan, *rest: _in_one_leg(plan._replace(varied=varied), *rest)
+    return eqx.filter_jvp(run, primals, tangents)
+
+
+def _run_whole(
+    plan: FlowPlan, origin: FlowStart | FlowState, checks: Sequence[Check]
+) -> Leg:
+    return _with_own_derivative(plan, origin, checks)
 
 
 def _merge(plan: FlowPlan, first: Count, new: Rows, rows: Rows) -> Rows:
@@ -145,7 +170,7 @@ def _first_choice(
         and not is_traced(origin.is_stiff)
         and origin.is_stiff
     ):
-        return _stiff(origin)
+        return _stiff(plan, origin)
     return _explicit(plan, origin, is_whole)
 
 
@@ -156,8 +181,6 @@ def _run_switching(
     bar: ProgressBar,
 ) -> Leg:
     """Run in legs, and add to `choices` each default solver that takes over."""
-    # Without a derivative to take, Diffrax's plainest loop compiles fastest.
-    plan = plan._replace(adjoint=_PLAIN_LOOP)
     like = _like(origin)
     patience = as_array(_PATIENCE, dtype_of(like))
     if choices and plan.restart is None:
@@ -168,7 +191,7 @@ def _run_switching(
         if choices[-1].solver.is_stiff:
             choices.append(_explicit(plan, origin, is_whole=False))
         else:
-            choices.append(_stiff(last.run.flight.state))
+            choices.append(_stiff(plan, last.run.flight.state))
             patience = patience * _PATIENCE_GROWTH
         compiler = Compiler(
             plan._replace(solver=choices[-1].solver, patience=patience), like
@@ -192,6 +215,9 @@ def run_flow(
         choices.append(_first_choice(plan, origin, is_whole))
         plan = plan._replace(solver=choices[0].solver)
     if is_whole:
+        if plan.adjoint is None and is_in_forward_mode((plan, origin)):
+            # It has both modes, in case a reverse derivative is taken of this one.
+            plan = plan._replace(adjoint=diffrax.DirectAdjoint())
         compiler = Compiler(plan._replace(shows_bar=progress), _like(origin))
         last = compiler.call(_run_whole, origin, checks)
     else:

@@ -8,11 +8,17 @@ from .._core.module import Module
 from .._core.types import Count, Flag, FlagLike, Params, Scalar, Y
 from .._problem.divergence import Baseline
 
+NO_ATOL = -1.0
+
 
 class Tolerances(NamedTuple):
     rtol: Scalar
-    atol: Scalar  # NaN asks for the default, which follows the problem's scale.
+    atol: Scalar  # `NO_ATOL` asks for the default, which follows the path's own scale.
     may_loosen: FlagLike
+
+    @property
+    def has_atol(self) -> Flag:
+        return self.atol >= 0
 
 
 class LastRestart(NamedTuple):

@@ -1,21 +1,30 @@
-"""A solver that reports on each step, since only the controller sees rejected ones."""
+"""A solver that reports on each step, since only the controller sees rejected ones.
+
+Diffrax gives it times since the run's epoch, which it turns into the flow's clock.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import diffrax
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from .._core.loops import update_if
-from .._core.tree import block_size, cast_like, subtract, without_derivatives
-from .._core.types import Flag, FlagLike, Scalar, SolverState, Y
+from .._core.tree import cast_like, without_derivatives
+from .._core.types import Count, Flag, FlagLike, Scalar, SolverState, Y
 from .._problem.base import Problem
-from .._solver.base import AbstractSolver, DenseInfo, Step
-from .._solver.terms import Terms
-from .events import Crossing, first_crossing, with_derivative
-from .margins import with_margins
+from .._problem.memo import Memoized
+from .._problem.snapshot import count_gradients
+from .._recurrence.extrapolated import Restart
+from .._solver.base import AbstractSolver, Rates, Step
+from .._solver.terms import ExactStepTerm, Terms
+from .kinks import KinkWatch, watch_for_kinks
+from .pieces import Epoch, Piece, piece_from
 from .setup import Setup
+from .stops import Path, Stop, find_stop
+from .tangent import Field, Tangent, first_tangent, step_tangent
 
 
 class Report(NamedTuple):
@@ -23,39 +32,39 @@ class Report(NamedTuple):
 
     error: Y
     units: Scalar  # Of work, as the solver's `Price` counts it.
-    stiffness: Scalar | None
-    signal_error: Scalar | None  # The relative error of `until`.
-    turns: Scalar | None  # How often `until` turns in this step.
-    stops: Scalar | None  # 1 if `until` stops the run in this step.
-
-
-class Stop(NamedTuple):
-    """Where `until` stopped the run, if it did."""
-
-    is_found: Flag
-    is_unclear: Flag
-    clock: Scalar
-    y: Y
+    rates: Rates | None
+    signal_error: Scalar | None = None  # The relative error of `until`.
+    tangent_error: Scalar | None = None  # And that of a derivative.
+    turns: Scalar | None = None  # How often a signal turns in this step.
+    stops: Scalar | None = None  # 1 if `until` or a restart falls into this step.
+    next_switch: Scalar | None = None
 
 
 class MonitorState(NamedTuple):
     inner: SolverState
+    piece: Piece | None  # If the coefficients have switches.
+    extra_work: Count  # The gradients that crossing those took.
     stop: Stop | None
+    tangent: Tangent | None
+    kinks: KinkWatch | None
 
 
-class _Path(NamedTuple):
-    """The solution inside one step."""
-
-    t0: Scalar
-    t1: Scalar
-    y1: Y
-    dense_info: DenseInfo
+class _Crossed(NamedTuple):
+    y: Y
+    inner: SolverState
+    piece: Piece
+    extra_work: Count
 
 
 class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     solver: AbstractSolver
     setup: Setup
-    shift: Scalar  # The run's time less the flow's clock.
+    epoch: Epoch
+    end: Scalar  # On the flow's clock.
+    rtol: Scalar
+    restart: Restart | None
+    is_armed: Flag
+    varied: PyTree[bool] | None  # See `FlowPlan`.
 
     @property
     def interpolation_cls(self) -> Callable[..., diffrax.AbstractLocalInterpolation]:
@@ -64,10 +73,28 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     def error_order(self, terms: Terms) -> PyTree:
         return self.solver.error_order(terms)
 
-    def wrap_state(self, inner: SolverState, clock: Scalar, y: Y) -> MonitorState:
-        no = jnp.bool_(False)
-        stop = None if self.setup.until is None else Stop(no, no, clock, y)
-        return MonitorState(inner, stop)
+    def first_state(
+        self, inner: SolverState, piece: Piece | None, elapsed: Scalar, y: Y
+    ) -> MonitorState:
+        may_stop = self.setup.until is not None or self.restart is not None
+        tangent = None
+        if self.varied is not None:
+            field = (self.setup.flow, self.setup.problem)
+            start = (field, self.varied, self.epoch.clock + elapsed, y)
+            tangent = first_tangent(*without_derivatives(start))
+        return MonitorState(
+            inner=inner,
+            piece=piece,
+            extra_work=jnp.int32(0),
+            stop=Stop.none(elapsed, y) if may_stop else None,
+            tangent=tangent,
+            kinks=None if tangent is None else KinkWatch.start(elapsed),
+        )
+
+    def _term(self, piece: Piece | None, t0: Scalar, t1: Scalar) -> ExactStepTerm:
+        clocks = [self.epoch.clock + t0, self.epoch.clock + t1]
+        first, last = clocks if piece is None else map(piece.clip, clocks)
+        return ExactStepTerm(self.setup.flow, t0=first, t1=last, step=t1 - t0)
 
     def step(
         self,
@@ -79,55 +106,86 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         solver_state: MonitorState,
         made_jump: FlagLike,
     ) -> Step:
-        before, stop = solver_state
-        step = Step(*self.solver.step(terms, t0, t1, y0, args, before, made_jump))
+        state = solver_state
+        term = self._term(state.piece, t0, t1)
+        step = Step(
+            *self.solver.step(term, term.t0, term.t1, y0, args, state.inner, False)
+        )
         work = self.solver.work(step.state)
-        units = 1 if work is None else work - self.solver.work(before)  # pyright: ignore[reportOperatorIssue]
+        units = 1 if work is None else work - self.solver.work(state.inner)  # pyright: ignore[reportOperatorIssue]
         report = Report(
             error=step.error,
             units=jnp.asarray(units, t0.dtype),
-            stiffness=self.solver.stiffness(step),
-            signal_error=None,
-            turns=None,
-            stops=None,
+            rates=self.solver.rates(term, without_derivatives(step)),
         )
-        if stop is not None:
-            path = _Path(t0, t1, step.y, step.dense_info)
-            frozen, ends = without_derivatives((self, (t0, t1, y0, step.y, step.error)))
-            crossing = frozen._search(without_derivatives(path))
-            stop = update_if(
-                crossing.is_found, lambda: self._locate(path, crossing), stop
-            )
+        state = state._replace(inner=step.state)
+
+        if state.stop is not None:
+            dense = self.interpolation_cls(t0=t0, t1=t1, **step.dense_info)
+            path = Path(self.setup, self.epoch, state.piece, dense, step.y)
+            stop, turns = find_stop(path, self.restart, self.is_armed, state.stop)
+            state = state._replace(stop=stop)
             report = report._replace(
-                signal_error=frozen._signal_error(*ends),
-                turns=crossing.turns.astype(t0.dtype),
-                stops=stop.is_found.astype(t0.dtype),
+                turns=turns.astype(t0.dtype), stops=stop.is_found.astype(t0.dtype)
             )
-        return step._replace(error=report, state=MonitorState(step.state, stop))
+            if self.setup.until is not None:
+                frozen, ends = without_derivatives((path, (y0, step.error)))
+                report = report._replace(signal_error=frozen.until_error(*ends))
+        if state.tangent is not None:
+            frozen, *rest = without_derivatives((self, term, y0, step.y))
+            state, error = frozen._guard_derivative(state, *rest)
+            report = report._replace(tangent_error=error)
+        y1 = step.y
+        if state.piece is not None:
+            same = _Crossed(y1, state.inner, state.piece, state.extra_work)
+            cross = lambda: self._cross(same, t1)
+            y1, inner, piece, work = update_if(t1 >= state.piece.stop, cross, same)
+            state = state._replace(inner=inner, piece=piece, extra_work=work)
+            report = report._replace(next_switch=piece.stop)
+        return step._replace(y=y1, error=report, state=state)
 
-    def _signal(self, clock: Scalar, y: Y) -> Scalar:
-        return self.setup.signal(clock + self.shift, clock, y)  # pyright: ignore[reportReturnType]
+    def _guard_derivative(
+        self, state: MonitorState, term: ExactStepTerm, y0: Y, y1: Y
+    ) -> tuple[MonitorState, Scalar]:
+        """The state with its tangent stepped, and the relative error of that."""
+        assert state.tangent is not None and state.kinks is not None
 
-    def _signal_error(self, t0: Scalar, t1: Scalar, y0: Y, y1: Y, error: Y) -> Scalar:
-        """A level may lie far below `atol`, so `until` needs a control of its own."""
-        end = self._signal(t1, y1)
-        size = jnp.maximum(abs(self._signal(t0, y0)), abs(end))
-        return jnp.nan_to_num(abs(end - self._signal(t1, subtract(y1, error))) / size)
+        def take_step(field: Field, y: Y) -> tuple[Y, Y]:
+            flow, f = field
+            own = ExactStepTerm(flow, t0=term.t0, t1=term.t1, step=term.step)
+            memory = self.solver.init(own, own.t0, own.t1, y, f)
+            step = Step(*self.solver.step(own, own.t0, own.t1, y, f, memory, False))
+            return step.y, step.error
 
-    def _state_on(self, path: _Path, t: Scalar) -> Y:
-        dense = self.interpolation_cls(t0=path.t0, t1=path.t1, **path.dense_info)
-        return cast_like(dense.evaluate(t), path.y1)
+        field = (self.setup.flow, self.setup.problem)
+        tangent, error = step_tangent(take_step, field, self.varied, state.tangent, y0)
+        kinks = watch_for_kinks(
+            field, state.kinks, term.t1, term.step, (y0, y1), self.rtol
+        )
+        return state._replace(tangent=tangent, kinks=kinks), error
 
-    def _search(self, path: _Path) -> Crossing:
-        def watch(clock: Scalar) -> Float[Array, " columns"]:
-            y = self._state_on(path, clock)
-            t = clock + self.shift
-            return with_margins(lambda apply: self.setup.signal(t, clock, y, apply))  # pyright: ignore[reportArgumentType]
+    def piece_at(self, clock: Scalar, y: Y) -> Piece | None:
+        """The piece that begins at this clock, if there are any switches."""
+        read = self.setup.switch_reader(self.epoch, y)
+        if read is None:
+            return None
+        frozen = without_derivatives(self)
+        plain = frozen.setup.switch_reader(frozen.epoch, y)
+        assert plain is not None
+        return piece_from(read, plain, clock, self.epoch, self.end)
 
-        return first_crossing(watch, path.t0, path.t1, block_size(path.y1))
+    def _cross(self, old: _Crossed, elapsed: Scalar) -> _Crossed:
+        """Enter the next piece, where the state and its slope may be others."""
+        piece = self.piece_at(old.piece.following, old.y)
+        assert piece is not None
+        clock = self.epoch.clock + elapsed
+        before, after = old.piece.clip(clock), piece.clip(clock)
 
-    def _locate(self, path: _Path, crossing: Crossing) -> Stop:
-        signal = lambda clock: self._signal(clock, self._state_on(path, clock))
-        clock = with_derivative(signal, crossing)
-        y = self._state_on(path, clock)
-        return Stop(crossing.is_found, crossing.is_unclear, clock, y)
+        def enter() -> tuple[Y, SolverState]:
+            f = Memoized(self.setup.problem)
+            y = self.setup.flow.across(before, after, old.y, f)
+            term = ExactStepTerm(self.setup.flow, t0=after, t1=after, step=0 * after)
+            return y, self.solver.init(term, after, after, y, f)
+
+        y, inner = cast_like(jax.tree.map(jnp.asarray, enter()), (old.y, old.inner))
+        return _Crossed(y, inner, piece, old.extra_work + (count_gradients(enter) or 0))

@@ -10,7 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .._core.loops import update_if
-from .._core.tree import bytes_of, repeated, row, where, without_derivatives
+from .._core.tree import (
+    bytes_of,
+    largest,
+    repeated,
+    row,
+    valued_at,
+    where,
+    without_derivatives,
+)
 from .._core.types import Count, Flag, Rows, Scalar, SolverState, Y
 from .._recurrence.extrapolated import Restart
 from .._solver.adapt import for_adaptive_steps
@@ -20,21 +28,27 @@ from .controller import (
     Control,
     Controller,
     ErrorControl,
+    FollowGrowth,
     FollowSignal,
     LoosenAtKinks,
     PauseAfter,
     WatchStiffness,
 )
 from .flow_state import FlowState
-from .monitor import Monitor
+from .monitor import Monitor, MonitorState
+from .pieces import Epoch, Piece
 from .progress import progress_meter
-from .restart import restart_event
 from .setup import Setup
+from .stops import Stop
 
 # Reverse mode keeps as many states as fit into this, within the range.
 _CHECKPOINT_BYTES = 2**26
 _CHECKPOINTS = (8, 256)
 _STEPS_A_REFRESH = 20
+# Without a derivative to take, Diffrax's plainest loop compiles fastest.
+_PLAIN_LOOP = diffrax.ForwardMode()
+# Without an `atol`, implicit equations are solved to this share of the state.
+_SHARE_FOR_ROOTS = 0.1
 
 
 class FlowPlan(NamedTuple):
@@ -49,10 +63,21 @@ class FlowPlan(NamedTuple):
     is_precise: bool = False  # Whether the default is Dopri8 at any tolerance.
     lands_on_rows: bool = False  # Even where they could be interpolated.
     shows_bar: bool = False
+    # If the run is differentiated: in which leaves of its flow and problem.
+    varied: PyTree[bool] | None = None
+
+    @property
+    def has_inner_rows(self) -> bool:
+        return not (isinstance(self.ts, int) and self.ts == 1)
 
     def stepper(self, state: FlowState) -> AbstractSolver:
         assert self.solver is not None
-        rtol, atol, _ = jax.lax.stop_gradient(state.tolerances)
+        tolerances, y = jax.lax.stop_gradient((state.tolerances, state.y))
+        rtol = tolerances.rtol
+        size = jnp.where(largest(y) > 0, jnp.minimum(largest(y), 1), 1)
+        atol = jnp.where(
+            tolerances.has_atol, tolerances.atol, _SHARE_FOR_ROOTS * rtol * size
+        )
         return for_adaptive_steps(self.solver).with_tolerances(rtol, atol)
 
     @property
@@ -74,10 +99,14 @@ class Flight(NamedTuple):
     state: FlowState
     solver_state: SolverState
     control: Control
-    shift: Scalar  # The time less the clock.
+    epoch: Epoch
+    elapsed: Scalar
+    piece: Piece | None  # If the coefficients have switches.
+    origin: Y  # The state at which the call began.
     num_rows: Count  # Those that are filled.
     has_stopped: Flag  # By `until`.
     is_stop_unclear: Flag
+    has_crossed_kink: Flag  # Only a run that is differentiated looks.
 
 
 class Segment(NamedTuple):
@@ -100,18 +129,89 @@ def blank_row(plan: FlowPlan, state: FlowState) -> Row:
     return jax.tree.map(_blank, jax.eval_shape(plan.record, state.t, state.t, state.y))
 
 
-def _parts(plan: FlowPlan, state: FlowState, budget: Budget | None) -> AbstractPart:
-    part = LoosenAtKinks(ErrorControl(state.tolerances), state.tolerances)
-    if plan.setup.until is not None:
+def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPart:
+    tolerances = flight.state.tolerances
+    is_stiff = plan.stepper(flight.state).is_stiff
+    part = ErrorControl(plan.setup.flow, flight.origin, tolerances, is_stiff)
+    part = LoosenAtKinks(FollowGrowth(part, tolerances.rtol), tolerances)
+    if plan.setup.until is not None or plan.restart is not None:
         part = FollowSignal(part)
     if plan.patience is not None:
-        part = WatchStiffness(part, plan.patience, plan.stepper(state).is_stiff)
+        part = WatchStiffness(part, plan.patience, is_stiff)
     return part if budget is None else PauseAfter(part, *budget)
 
 
 def _adjoint(plan: FlowPlan, y: Y) -> diffrax.AbstractAdjoint:
+    if plan.varied is None:
+        return _PLAIN_LOOP
     checkpoints = int(np.clip(_CHECKPOINT_BYTES // bytes_of(y), *_CHECKPOINTS))
     return plan.adjoint or diffrax.RecursiveCheckpointAdjoint(checkpoints)
+
+
+def monitor_for(plan: FlowPlan, state: FlowState, epoch: Epoch) -> Monitor:
+    last = state.last_restart
+    return Monitor(
+        solver=plan.stepper(state),
+        setup=plan.setup,
+        epoch=epoch,
+        end=plan.t1 - (epoch.t - epoch.clock),
+        rtol=state.tolerances.rtol,
+        restart=plan.restart,
+        is_armed=jnp.bool_(False) if last is None else last.is_armed,
+        varied=plan.varied,
+    )
+
+
+def _pending_rows(flight: Flight, ts: Float[Array, " rows"], end: Scalar) -> Array:
+    """The times of the rows still to fill, since the epoch. `end` pads them."""
+    is_pending = flight.num_rows + jnp.arange(len(ts), dtype="int32") < len(ts)
+    times = jnp.where(is_pending, jnp.roll(ts, -flight.num_rows) - flight.epoch.t, end)
+    return valued_at(times, jnp.clip(times, flight.elapsed, end))
+
+
+def _solve(
+    plan: FlowPlan, flight: Flight, end: Scalar, pending: Array, budget: Budget | None
+) -> diffrax.Solution:
+    state, epoch = flight.state, flight.epoch
+    blank = blank_row(plan, state)
+
+    def record(elapsed: Scalar, y: Y, args: object) -> Row:
+        is_needed = plan.setup.save is None or plan.varied is not None or elapsed < end
+        new = lambda: plan.record(epoch.t + elapsed, epoch.clock + elapsed, y)
+        return update_if(is_needed, new, blank)
+
+    saves = [diffrax.SubSaveAt(t1=True)]
+    if plan.has_inner_rows:
+        saves.append(diffrax.SubSaveAt(ts=pending, fn=record))
+    monitor = monitor_for(plan, state, epoch)
+    must_land = plan.lands_on_rows or not monitor.solver.has_dense_output
+    frozen = without_derivatives((_parts(plan, flight, budget), flight.control, end))
+    controller = Controller(
+        *frozen,
+        max_steps=plan.max_steps,
+        landings=pending if plan.has_inner_rows and must_land else None,
+        first_switch=None if flight.piece is None else flight.piece.stop,
+    )
+    # Diffrax's own loop mixes dtypes.
+    with jax.numpy_dtype_promotion("standard"):
+        return diffrax.diffeqsolve(
+            plan.terms,
+            monitor,
+            t0=flight.elapsed,
+            t1=end,
+            dt0=None,
+            y0=state.y,
+            args=plan.setup.problem,
+            saveat=diffrax.SaveAt(subs=saves, solver_state=True, controller_state=True),
+            stepsize_controller=controller,
+            adjoint=_adjoint(plan, state.y),
+            max_steps=plan.max_steps,
+            throw=False,
+            progress_meter=progress_meter(plan.shows_bar, _STEPS_A_REFRESH),
+            solver_state=monitor.first_state(
+                flight.solver_state, flight.piece, flight.elapsed, state.y
+            ),
+        )
 
 
 def solve_segment(
@@ -122,86 +222,56 @@ def solve_segment(
     budget: Budget | None,
 ) -> Segment:
     """It leaves the rows at its very end to the caller, who has the state there."""
-    state, shift = flight.state, flight.shift
-    end = plan.t1 - shift
-    end = jnp.where(
-        may_move & ~flight.has_stopped & (end >= state.clock), end, state.clock
-    )
-    is_pending = flight.num_rows + jnp.arange(len(ts), dtype="int32") < len(ts)
-    pending = jnp.where(is_pending, jnp.roll(ts, -flight.num_rows) - shift, end)
-    pending = jnp.clip(pending, state.clock, end)
-    blank = blank_row(plan, state)
+    epoch = flight.epoch
+    span = plan.t1 - epoch.t
+    moves = may_move & ~flight.has_stopped & (span >= flight.elapsed)
+    end = jnp.where(moves, span, flight.elapsed)
+    pending = _pending_rows(flight, ts, end)
+    solution = _solve(plan, flight, end, pending, budget)
 
-    def record(clock: Scalar, y: Y, args: object) -> Row:
-        is_needed = plan.setup.save is None or clock < end
-        return update_if(is_needed, lambda: plan.record(clock + shift, clock, y), blank)
-
-    saves = [diffrax.SubSaveAt(t1=True)]
-    has_inner_rows = not (isinstance(plan.ts, int) and plan.ts == 1)
-    if has_inner_rows:
-        saves.append(diffrax.SubSaveAt(ts=pending, fn=record))
-    stepper = plan.stepper(state)
-    lands = has_inner_rows and (plan.lands_on_rows or not stepper.has_dense_output)
-    controller = Controller(
-        part=_parts(plan, state, budget),
-        initial=flight.control,
-        end=end,
-        max_steps=plan.max_steps,
-        landings=pending if lands else None,
-    )
-    event = None
-    if plan.restart is not None and state.last_restart is not None:
-        event = restart_event(plan.setup, plan.restart, state.last_restart.is_armed)
-    monitor = Monitor(stepper, plan.setup, shift)
-    # Diffrax's search for an event mixes dtypes.
-    with jax.numpy_dtype_promotion("standard"):
-        solution = diffrax.diffeqsolve(
-            plan.terms,
-            monitor,
-            t0=state.clock,
-            t1=end,
-            dt0=None,
-            y0=state.y,
-            args=plan.setup.problem,
-            saveat=diffrax.SaveAt(subs=saves, solver_state=True, controller_state=True),
-            stepsize_controller=without_derivatives(controller),
-            adjoint=_adjoint(plan, state.y),
-            event=event,
-            max_steps=plan.max_steps,
-            throw=False,
-            progress_meter=progress_meter(plan.shows_bar, _STEPS_A_REFRESH),
-            solver_state=monitor.wrap_state(flight.solver_state, state.clock, state.y),
-        )
     assert solution.ts is not None and solution.ys is not None
-    clock, y = row((solution.ts[0], solution.ys[0]), 0)
-    solver_state, stop = solution.solver_state  # pyright: ignore[reportGeneralTypeIssues]
-    control: Control = solution.controller_state  # pyright: ignore[reportAssignmentType]
-    has_stopped = flight.has_stopped
-    is_stop_unclear = flight.is_stop_unclear
-    if stop is not None:
-        # In the step of a restart, a later stop belongs to a path that is not taken.
-        stops = stop.is_found & (stop.clock <= clock)
-        clock, y = where(stops, (stop.clock, stop.y), (clock, y))
-        has_stopped |= stops
-        is_stop_unclear |= stops & stop.is_unclear
+    elapsed, y = row((solution.ts[0], solution.ys[0]), 0)
+    last: MonitorState = solution.solver_state  # pyright: ignore[reportAssignmentType]
+    control: Control = solution.controller_state.control  # pyright: ignore[reportOptionalMemberAccess]
+    stop = last.stop or Stop.none(elapsed, y)
+    elapsed, y = where(stop.is_found, (stop.elapsed, stop.y), (elapsed, y))
+    has_stopped = flight.has_stopped | (stop.is_found & ~stop.is_restart)
+    is_at_t1 = (elapsed == span) & ~has_stopped
 
-    is_at_t1 = clock == plan.t1 - shift
+    state = flight.state
     state = dataclasses.replace(
         state,
-        t=jnp.where(is_at_t1 & ~has_stopped, plan.t1, shift + clock),
-        clock=clock,
+        t=jnp.where(is_at_t1, plan.t1, epoch.t + elapsed),
+        clock=jnp.where(
+            is_at_t1, plan.t1 - (epoch.t - epoch.clock), epoch.clock + elapsed
+        ),
         y=y,
         h=control.h,
         slack=control.slack,
+        work=None if state.work is None else state.work + last.extra_work,
     )
-    flight = Flight(
+    is_filled = pending < elapsed
+    if plan.varied is not None and plan.has_inner_rows:
+        # But only a row from inside a step has a derivative in its own time.
+        is_filled |= is_at_t1 & (elapsed > flight.elapsed)
+    has_crossed_kink = flight.has_crossed_kink
+    if last.kinks is not None:
+        has_crossed_kink |= last.kinks.has_crossed
+    flight = flight._replace(
         state=state,
-        solver_state=solver_state,
+        solver_state=last.inner,
         control=control,
-        shift=shift,
-        num_rows=flight.num_rows + jnp.sum(pending < clock, dtype="int32"),
+        elapsed=elapsed,
+        piece=last.piece,
+        num_rows=jnp.minimum(flight.num_rows + is_filled.sum(dtype="int32"), len(ts)),
         has_stopped=has_stopped,
-        is_stop_unclear=is_stop_unclear,
+        is_stop_unclear=flight.is_stop_unclear | stop.is_unclear,
+        has_crossed_kink=has_crossed_kink,
     )
-    rows = solution.ys[1] if has_inner_rows else repeated(blank, 1)
-    return Segment(flight, rows, solution.result)
+    rows = (
+        solution.ys[1] if plan.has_inner_rows else repeated(blank_row(plan, state), 1)
+    )
+    result = diffrax.RESULTS.where(
+        stop.is_restart, diffrax.RESULTS.event_occurred, solution.result
+    )
+    return Segment(flight, rows, result)

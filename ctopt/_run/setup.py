@@ -14,11 +14,14 @@ from .._core.errors import calling_user_code
 from .._core.faults import Check, Fault
 from .._core.inputs import Start, as_model
 from .._core.program import Program, trace
+from .._core.switches import Reader, switch_reader
 from .._core.tree import is_finite, zeros_like
 from .._core.types import Flag, FlagLike, Model, Observer, Params, Scalar, Y
 from .._flow.base import AbstractFlow
+from .._flow.coefficient import evaluate, may_switch
 from .._problem.divergence import Baseline
 from .._problem.snapshot import ProblemSnapshot
+from .pieces import Epoch
 
 _START_NOT_FINITE = Fault("`w0` or `v0` holds a NaN or an infinity.")
 _VALUE_NOT_FINITE = Fault(
@@ -62,6 +65,22 @@ class Setup(NamedTuple):
         return (
             signal if self.has_fired is None else jnp.where(self.has_fired, 1, signal)
         )
+
+    def switch_reader(self, epoch: Epoch, y: Y) -> Reader | None:
+        """The switches in time of the flow and of `until`, by the flow's clock."""
+        coefficients = self.flow.coefficients()
+        varying = list(filter(may_switch, coefficients))
+        if coefficients and not varying and self.until is None:
+            return None
+
+        def in_time(clock: Scalar, y: Y) -> PyTree:
+            values = [evaluate(coefficient, clock) for coefficient in varying]
+            field = None if coefficients else self.flow(clock, y, self.problem)
+            t = epoch.t + (clock - epoch.clock)
+            w = self.flow.position(y)
+            return values, field, self.until and self.until(t, w, w)
+
+        return switch_reader(in_time, epoch.clock, y)
 
     def fired_by_now(self, has_stopped: FlagLike) -> Flag:
         has_fired = jnp.asarray(has_stopped)

@@ -23,7 +23,7 @@ from .._solver.adapt import as_solver, for_adaptive_steps
 from .._solver.snapshot import snapshot_solver
 from .adaptive import FlowStart
 from .flow_legs import run_flow
-from .flow_state import FlowState, Tolerances
+from .flow_state import NO_ATOL, FlowState, Tolerances
 from .segment import FlowPlan
 from .setup import Setup, snapshot_observers
 from .trajectory import Definition, FlowOptions, Trajectory, conclude
@@ -58,7 +58,7 @@ def _tolerances(
     default = max(
         _DEFAULT_RTOL[dtype.itemsize], _DEFAULT_RTOL_BY_ORDER.get(order or 0, 0)
     )
-    unset = as_array(np.nan, dtype)
+    unset = as_array(NO_ATOL, dtype)
     if rtol is None and atol is None:
         return Tolerances(as_array(default, dtype), unset, may_loosen=np.True_), []
     relative = None if rtol is None else as_scalar("rtol", rtol, dtype)

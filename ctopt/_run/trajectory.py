@@ -171,9 +171,21 @@ class Trajectory:
 
     @property
     def message(self) -> str:
-        """What went wrong and what to change, or an empty string."""
-        fault = self._outcome.fault()
-        return "" if fault is None else fault.message
+        """What went wrong or was loosened, and what to change; or an empty string."""
+        if fault := self._outcome.fault():
+            return fault.message
+        if self._loosened_rtol is None:
+            return ""
+        return (
+            f"Kinks or rounding noise stalled the run, so `rtol` was loosened to "
+            f"{self._loosened_rtol:.0e}. Give an `rtol` to hold it."
+        )
+
+    @property
+    def _loosened_rtol(self) -> float | None:
+        if isinstance(self.state, MethodState) or np.all(self.state.slack == 1):
+            return None
+        return float(np.max(np.asarray(self.rtol)))
 
     @property
     def num_grads(self) -> Count | None:
@@ -285,6 +297,8 @@ class Trajectory:
         if is_traced(self) or not eqx.is_array(self._ts):
             return f"Trajectory(traced, {self.solver})"
         parts = [self.status, f"{self.ts.shape[-1]} rows", self.solver]
+        if self._loosened_rtol is not None:
+            parts.append(f"rtol loosened to {self._loosened_rtol:.0e}")
         if self._axes:
             size = " × ".join(map(str, self._ts.shape[:-1]))
             parts[:1] = [f"{size} runs", f"{np.sum(self.ok)} ok"]

@@ -57,6 +57,10 @@ class _DiffraxSolver(AbstractSolver):
         return isinstance(self.solver, diffrax.AbstractImplicitSolver)
 
     @property
+    def is_stiff(self) -> bool:
+        return self.is_implicit
+
+    @property
     def estimates_error(self) -> bool:
         return isinstance(self.solver, diffrax.AbstractAdaptiveSolver)
 

@@ -27,6 +27,13 @@ class Step(NamedTuple):
     result: diffrax.RESULTS = diffrax.RESULTS.successful
 
 
+class Rates(NamedTuple):
+    """The step's size times the rate of a mode, or 0 for none."""
+
+    decay: Scalar  # Of the one that decays fastest.
+    growth: Scalar  # Of the one that grows fastest.
+
+
 def plain_step(y0: Y, y1: Y, state: SolverState) -> Step:
     # No error estimate: a made-up zero would defeat an adaptive controller.
     return Step(y=y1, error=None, dense_info={"y0": y0, "y1": y1}, state=state)
@@ -61,6 +68,8 @@ class AbstractSolver(diffrax.AbstractSolver, Module):
     has_dense_output: ClassVar[bool] = True
     # It reads the flow's own coefficients, and not only its field.
     splits_flow: ClassVar[bool] = False
+    # It carries the velocity itself over a jump of β.
+    follows_jumps: ClassVar[bool] = False
     # Its first state may depend on the problem, and not only on shapes.
     starts_from_problem: ClassVar[bool] = True
 
@@ -97,8 +106,8 @@ class AbstractSolver(diffrax.AbstractSolver, Module):
         """Its evaluations of the field so far, if their number depends on the data."""
         return None
 
-    def stiffness(self, step: Step) -> Scalar | None:
-        """The step's size times the field's spectral radius, if it has an estimate."""
+    def rates(self, terms: Terms, step: Step) -> Rates | None:
+        """What the step shows of the field's fastest modes, if it has an estimate."""
         return None
 
     def with_tolerances(self, rtol: Scalar, atol: Scalar) -> Self:

@@ -23,8 +23,8 @@ from .._core.tree import (
 )
 from .._core.types import Count, FlagLike, Scalar, Y
 from .._problem.base import Problem
-from .base import AbstractSolver, Step
-from .terms import Terms
+from .base import AbstractSolver, Rates, Step
+from .terms import Terms, as_one_term
 
 _MOST_STAGES = 512
 _STAGE_COUNTS_ON_OFFER = 90
@@ -164,12 +164,14 @@ class Chebyshev(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     def work(self, state: _State) -> Count:
         return state.work
 
-    def stiffness(self, step: Step) -> Scalar:
-        return step.state.stiffness
+    def rates(self, terms: Terms, step: Step) -> Rates:
+        # Its polynomial is above 1 + z for a mode that grows, so it damps none.
+        return Rates(step.state.stiffness, growth=jnp.zeros_like(step.state.stiffness))
 
     def init(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem
     ) -> _State:
+        terms = as_one_term(terms)
         field = lambda y: terms.vf(t0, y, args)
         zero = jnp.zeros((), dtype_of(y0))
         state = _State(field(y0), spectrum=None, stiffness=zero, work=jnp.int32(0))
@@ -191,6 +193,7 @@ class Chebyshev(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         solver_state: _State,
         made_jump: FlagLike,
     ) -> Step:
+        terms = as_one_term(terms)
         h = terms.contr(t0, t1)
         dtype = dtype_of(y0)
         field = lambda y: terms.vf(t0, y, args)

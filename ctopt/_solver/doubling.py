@@ -56,6 +56,10 @@ class StepDoubling(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     def splits_flow(self) -> bool:
         return self.solver.splits_flow
 
+    @property
+    def follows_jumps(self) -> bool:
+        return self.solver.follows_jumps
+
     def order(self, terms: Terms) -> int | None:
         return self.solver.order(terms)
 

@@ -38,6 +38,7 @@ class AbstractKickSolver(AbstractSolver):
     """Its state is the gradient at the position, which the last step's kick took."""
 
     splits_flow: ClassVar[bool] = True
+    follows_jumps: ClassVar[bool] = True
 
     @abc.abstractmethod
     def move(self, flow: ISHD, f: Problem, start: Departure) -> Arrival:
@@ -103,6 +104,8 @@ class _DeferredKick(AbstractSolver):
     """The same positions, with each kick put off until its gradient is handed in."""
 
     solver: AbstractKickSolver
+
+    follows_jumps: ClassVar[bool] = True
 
     def init(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem

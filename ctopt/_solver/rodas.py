@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from .._core.tree import (
     add,
@@ -20,12 +20,13 @@ from .._core.tree import (
 )
 from .._core.types import Count, FlagLike, Scalar, Y
 from .._problem.base import Problem
-from .base import AbstractSolver, Step
-from .terms import Terms
+from .base import AbstractSolver, Rates, Step
+from .terms import Terms, as_one_term
 
 _STAGES = 6
 # Each applies the Jacobian twice, so that a complex pair does not make it alternate.
 _POWER_ITERATIONS = 3
+_SQUARINGS = 4
 
 
 def _square(*rows: list[float]) -> np.ndarray:
@@ -74,12 +75,13 @@ class _Stage(NamedTuple):
     drift: np.ndarray
 
 
-_TABLE = _Stage(np.arange(_STAGES), _POINTS, _COUPLING, _NODES, _DRIFTS)
+_TABLE = _Stage(np.arange(_STAGES, dtype="int32"), _POINTS, _COUPLING, _NODES, _DRIFTS)
 
 
 class _State(NamedTuple):
     stiffness: Scalar
     work: Count
+    growth: Scalar | None
 
 
 def _spectral_radius(matrix: Float[Array, "n n"]) -> Scalar:
@@ -91,6 +93,24 @@ def _spectral_radius(matrix: Float[Array, "n n"]) -> Scalar:
     start = scatter_like(matrix[0])
     _, sizes = jax.lax.scan(apply_twice, start, length=_POWER_ITERATIONS)
     return jnp.sqrt(sizes[-1])
+
+
+def _growth(system: lx.MatrixLinearOperator, factors: PyTree) -> Scalar:
+    """The largest z = hλ, from powers of the inverse, whose eigenvalue is 1/(1 − z/4).
+
+    Traces of the powers see the eigenvalues alone, however skew the matrix is.
+    """
+    system = jax.lax.stop_gradient(system)
+    solve = lambda b: lx.LU().compute(factors, b, {})[0]
+    identity = jnp.eye(system.in_size(), dtype=system.matrix.dtype)
+    power = jax.vmap(solve)(identity / _DIAGONAL)
+    # Past z = 4 the eigenvalue is negative, and soon too small to see.
+    sign, _ = jnp.linalg.slogdet(system.matrix)
+    for _ in range(_SQUARINGS):
+        power = power @ power
+    ratio = jnp.sum(power * power.T) / jnp.maximum(abs(jnp.trace(power)), 1)
+    ratio = jnp.where(jnp.isnan(ratio) | (sign < 0), jnp.inf, jnp.maximum(ratio, 1))
+    return (1 - ratio ** -(0.5**_SQUARINGS)) / _DIAGONAL
 
 
 class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
@@ -107,6 +127,7 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
     interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation
     is_stiff: ClassVar[bool] = True
+    _watches_growth: ClassVar[bool] = False
 
     def order(self, terms: Terms) -> int:
         return 4
@@ -114,13 +135,19 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     def work(self, state: _State) -> Count:
         return state.work
 
-    def stiffness(self, step: Step) -> Scalar:
-        return step.state.stiffness
+    def rates(self, terms: Terms, step: Step) -> Rates | None:
+        state = step.state
+        return None if state.growth is None else Rates(state.stiffness, state.growth)
+
+    def with_tolerances(self, rtol: Scalar, atol: Scalar) -> "Rodas4":
+        return _WatchfulRodas4()
 
     def init(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem
     ) -> _State:
-        return _State(stiffness=jnp.zeros((), dtype_of(y0)), work=jnp.int32(0))
+        zero = jnp.zeros((), dtype_of(y0))
+        growth = zero if self._watches_growth else None
+        return _State(stiffness=zero, work=jnp.int32(0), growth=growth)
 
     def step(
         self,
@@ -133,7 +160,7 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         made_jump: FlagLike,
     ) -> Step:
         with full_precision():
-            return self._step(terms, t0, t1, y0, args, solver_state)
+            return self._step(as_one_term(terms), t0, t1, y0, args, solver_state)
 
     def _step(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem, state: _State
@@ -149,6 +176,7 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
         jacobian = jax.jacfwd(field, argnums=1)(t, z)
         drift = span * jax.jacfwd(field, argnums=0)(t, z)
+        drift = jnp.where(jnp.isfinite(drift), drift, 0)  # As √t has no slope at 0.
         identity = jnp.eye(len(z), dtype=z.dtype)
         system = lx.MatrixLinearOperator(identity / _DIAGONAL - jacobian)
         factors = lx.LU().init(jax.lax.stop_gradient(system), {})
@@ -175,5 +203,12 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             state=_State(
                 stiffness=_spectral_radius(jax.lax.stop_gradient(jacobian)),
                 work=state.work + _STAGES + len(z),
+                growth=_growth(system, factors) if self._watches_growth else None,
             ),
         )
+
+
+class _WatchfulRodas4(Rodas4):
+    """For error control. A long step damps a mode that grows, with no error to show."""
+
+    _watches_growth: ClassVar[bool] = True

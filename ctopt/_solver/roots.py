@@ -1,4 +1,4 @@
-"""Root finders that solve to rounding, for implicit steps and for events."""
+"""A root finder that solves an implicit step to rounding."""
 
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, TypeAlias
@@ -25,76 +25,6 @@ _Residual: TypeAlias = Callable[[Y, object], tuple[Y, None]]
 class _Search(NamedTuple):
     has_ended: Flag
     has_root: Flag
-    lower: Scalar | None = None  # The end of a bracket that lies before the root.
-
-
-class _AbstractRootFinder(optx.AbstractRootFinder):
-    rtol: ClassVar[float] = 0.0
-    atol: ClassVar[float] = 0.0
-    norm: ClassVar[Callable[[Y], Scalar]] = staticmethod(optx.max_norm)
-
-    def terminate(
-        self,
-        fn: _Residual,
-        y: Y,
-        args: object,
-        options: dict[str, Scalar],
-        state: _Search,
-        tags: frozenset[object],
-    ) -> tuple[Flag, optx.RESULTS]:
-        has_failed = state.has_ended & ~state.has_root
-        return state.has_ended, optx.RESULTS.where(
-            has_failed, optx.RESULTS.nonlinear_divergence, optx.RESULTS.successful
-        )
-
-    def postprocess(
-        self, fn: _Residual, y: Y, aux: None, *args: object, **kwargs: object
-    ) -> tuple[Y, None, dict[str, PyTree]]:
-        return y, aux, {}
-
-
-def _signal(fn: _Residual, t: Scalar, args: object) -> Scalar:
-    # Of several events, Diffrax gives zero for all but the one that fired.
-    signals, _ = fn(t, args)
-    return jnp.sum(jnp.stack(jax.tree.leaves(signals)))
-
-
-class Bisection(_AbstractRootFinder):
-    """Finds a rise through zero, starting at the bracket's upper end.
-
-    Under `vmap`, Diffrax has members without an event search too, for a root at that
-    end. Optimistix's bisection would leave it, and so cut their runs short.
-    """
-
-    def init(
-        self,
-        fn: _Residual,
-        y: Scalar,
-        args: object,
-        options: dict[str, Scalar],
-        *rest: object,
-        **kwargs: object,
-    ) -> _Search:
-        is_root = _signal(fn, y, args) == 0
-        return _Search(is_root, has_root=jnp.bool_(True), lower=options["lower"])
-
-    def step(
-        self,
-        fn: _Residual,
-        y: Scalar,
-        args: object,
-        options: dict[str, Scalar],
-        state: _Search,
-        tags: frozenset[object],
-    ) -> tuple[Scalar, _Search, None]:
-        assert state.lower is not None
-        middle = (state.lower + y) / 2
-        is_past = _signal(fn, middle, args) > 0
-        state = state._replace(
-            has_ended=(middle <= state.lower) | (middle >= y),
-            lower=jnp.where(is_past, state.lower, middle),
-        )
-        return jnp.where(is_past, middle, y), state, None
 
 
 def _newton_update(
@@ -120,11 +50,34 @@ def _newton_update(
     return size * lx.linear_solve(operator, unit, solver, throw=False).value, size
 
 
-class DampedNewton(_AbstractRootFinder):
+class DampedNewton(optx.AbstractRootFinder):
     """A fixed step cannot be shortened after a failed solve, so this one backtracks.
 
     It forms no matrix for a large problem.
     """
+
+    rtol: ClassVar[float] = 0.0
+    atol: ClassVar[float] = 0.0
+    norm: ClassVar[Callable[[Y], Scalar]] = staticmethod(optx.max_norm)
+
+    def terminate(
+        self,
+        fn: _Residual,
+        y: Y,
+        args: object,
+        options: dict[str, Scalar],
+        state: _Search,
+        tags: frozenset[object],
+    ) -> tuple[Flag, optx.RESULTS]:
+        has_failed = state.has_ended & ~state.has_root
+        return state.has_ended, optx.RESULTS.where(
+            has_failed, optx.RESULTS.nonlinear_divergence, optx.RESULTS.successful
+        )
+
+    def postprocess(
+        self, fn: _Residual, y: Y, aux: None, *args: object, **kwargs: object
+    ) -> tuple[Y, None, dict[str, PyTree]]:
+        return y, aux, {}
 
     def init(self, fn: _Residual, y: Y, *args: object, **kwargs: object) -> _Search:
         return _Search(has_ended=jnp.bool_(False), has_root=jnp.bool_(False))

@@ -21,21 +21,28 @@ from .._core.tree import (
     dot,
     dtype_of,
     full_precision,
+    largest,
     repeated,
     row,
     subtract,
+    valued_at,
     with_row,
     zeros_like,
 )
 from .._core.types import Count, CountLike, FlagLike, Rows, Scalar, Y
+from .._flow.base import parts_of
 from .._problem.base import Problem
-from .base import AbstractSolver, Step, plain_step
-from .terms import Terms
+from .base import AbstractSolver, Rates, Step, plain_step
+from .terms import Terms, field_of
 
 # Written-out sums run faster than matrix products, but compile for each leaf.
 _FEW_LEAVES = 4
 # Later stages are still zero, so an early one reads only the groups that it needs.
 _STAGES_A_GROUP = 4
+# Two stages show a mode if they differ by this many roundings,
+_ABOVE_ROUNDING = 2
+# and that difference and its image are parallel to this squared cosine.
+_ALIGNED = 0.5
 
 # The field at a fraction of the step.
 _Field = Callable[[Scalar, Y], Y]
@@ -172,11 +179,29 @@ class _Interpolation(diffrax.AbstractLocalInterpolation):
                 t0=self.t0, t1=self.t1, y0=jnp.zeros_like(end), y1=end, k=units
             )
             # At the end the polynomial would add its own rounding.
-            return jnp.where(
-                t0 == self.t1, end, interpolation.evaluate(t0).astype(dtype)
-            )
+            inside = interpolation.evaluate(t0).astype(dtype)
+            return valued_at(inside, jnp.where(t0 == self.t1, end, inside))
 
         return add(self.y0, _weigh(self.solver.pick(weights), self.increments))
+
+
+def _rates(run: Y, rise: Y, y: Y) -> Float[Array, "2"]:
+    """The rates of decay and growth in a part, whose slope changes by `rise`.
+
+    The decay is NaN if the part shows no mode.
+    """
+    rounding = _ABOVE_ROUNDING * float(jnp.finfo(dtype_of(y)).eps)
+    size = largest(run)
+
+    def resolved(x: Array, run: Array, y: Array) -> Array:
+        # At unit size, so that squares can't underflow.
+        return jnp.where(abs(run) > rounding * abs(y), x / size, 0)
+
+    run, rise = (jax.tree.map(resolved, x, run, y) for x in (run, rise))
+    along = dot(run, rise)
+    rate = along / dot(run, run)
+    is_one_mode = along * rate > _ALIGNED * dot(rise, rise)
+    return jnp.maximum(jnp.stack([-rate, jnp.where(is_one_mode, rate, 0)]), 0)
 
 
 class _State(NamedTuple):
@@ -217,9 +242,9 @@ class AdaptiveRungeKutta(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     def work(self, state: _State) -> Count:
         return state.work
 
-    def stiffness(self, step: Step) -> Scalar | None:
+    def rates(self, terms: Terms, step: Step) -> Rates | None:
         """From the last two stages, which lie at the same time (Hairer and Wanner)."""
-        if not self._reuses_last_stage:
+        if not (self._reuses_last_stage and _tableau(self.options[0]).c[-2] == 1):
             return None
 
         def slope_gap(solver: diffrax.AbstractERK) -> np.ndarray:
@@ -230,10 +255,13 @@ class AdaptiveRungeKutta(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             *_, before, last = _tableau(solver).a_lower
             return _padded(last, self.size) - _padded(before, self.size)
 
-        increments = jax.lax.stop_gradient(step.dense_info["increments"])
+        increments = step.dense_info["increments"]
         rise = _weigh(self.pick(slope_gap), increments)
         run = _weigh(self.pick(point_gap), increments)
-        return jnp.sqrt(dot(rise, rise) / dot(run, run))
+        parts = (parts_of(field_of(terms), x) for x in (run, rise, step.y))
+        # An oscillation turns the position one way and the velocity the other.
+        decay, growth = jnp.nanmin(jnp.stack(list(map(_rates, *parts))), axis=0)
+        return Rates(jnp.nan_to_num(decay), jnp.nan_to_num(growth))
 
     def init(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem

@@ -44,6 +44,7 @@ class _Answers(NamedTuple):
     is_implicit: bool
     estimates_error: bool
     has_dense_output: bool
+    follows_jumps: bool
     interpolation_cls: Callable[..., diffrax.AbstractLocalInterpolation]
 
 
@@ -69,6 +70,10 @@ class TracedSolver(AbstractSolver):
     @property
     def has_dense_output(self) -> bool:
         return self.answers.has_dense_output
+
+    @property
+    def follows_jumps(self) -> bool:
+        return self.answers.follows_jumps
 
     def order(self, terms: Terms) -> int | None:
         return self.answers.order
@@ -164,6 +169,7 @@ def snapshot_solver(
         is_implicit=adapted.is_implicit,
         estimates_error=adapted.estimates_error,
         has_dense_output=adapted.has_dense_output,
+        follows_jumps=adapted.follows_jumps,
         interpolation_cls=adapted.interpolation_cls,
     )
     return TracedSolver(init_program=init, step_program=step, answers=answers)

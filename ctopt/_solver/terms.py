@@ -34,6 +34,18 @@ def field_of(terms: Terms) -> object:
     return term.vector_field if isinstance(term, diffrax.ODETerm) else term
 
 
+def as_one_term(terms: Terms) -> Terms:
+    """The sum of several ODE terms as one, whose field has the shape of the state."""
+    several = _unwrapped(terms)
+    if not isinstance(several, diffrax.MultiTerm):
+        return terms
+    if not all(isinstance(term, diffrax.ODETerm) for term in several.terms):
+        raise TypeError("This solver takes only ODE terms.")
+    # Over a unit of time, each term's product is its field.
+    unit = terms.contr(0.0, 1.0)
+    return diffrax.ODETerm(lambda t, y, args: terms.vf_prod(t, y, args, unit))
+
+
 def forward_step(terms: Terms, t0: Scalar, t1: Scalar) -> Scalar:
     """The step, for solvers that `diffeqsolve` cannot turn backward in time."""
     step = terms.contr(t0, t1)

@@ -21,7 +21,7 @@ from .._problem.snapshot import ProblemSnapshot, snapshot_problem
 from .._run.adaptive import FlowStart
 from .._run.fixed import MethodPlan, MethodResult, MethodStart, run_method
 from .._run.flow_legs import FlowResult, run_flow
-from .._run.flow_state import Tolerances
+from .._run.flow_state import NO_ATOL, Tolerances
 from .._run.reading import read
 from .._run.segment import FlowPlan
 from .._run.setup import Setup
@@ -96,7 +96,7 @@ class Subject(NamedTuple):
         )
         tolerances = Tolerances(
             rtol=as_array(rtol or _DEFAULT_RTOL),
-            atol=as_array(np.nan),
+            atol=as_array(NO_ATOL),
             may_loosen=np.bool_(rtol is None),
         )
         first = FlowStart(self.start.w, None, as_array(t0, float), tolerances, y=y)

@@ -82,7 +82,6 @@ def test_a_module_is_a_coefficient():
         (ctopt.su_boyd_candes(), {"v0": 1.0}, "only start at rest"),
         (ctopt.attouch(0.1), {}, "not finite at t0"),
         (ctopt.ISHD(1.0, jnp.sqrt), {}, "infinite slope"),
-        (ctopt.ISHD(1.0, lambda t: jnp.where(t < 0.4, 0.0, 0.3)), {}, "β jumps"),
         (ctopt.ISHD(lambda t: np.exp(t)), {}, "cannot trace a coefficient"),
         (ctopt.ISHD(lambda t: t * jnp.ones(2)), {}, "must be a scalar"),
     ],

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -217,8 +216,11 @@ def test_refusals():
         ctopt.resume(path, t1=2, state=run.state)
     with pytest.raises(TypeError, match="pass it as `state`"):
         ctopt.resume(path.state, t1=2)
-    jumping = ctopt.ISHD(1.0, lambda t: jnp.where(t < 2, 0.0, 1.0))
-    with pytest.raises(ValueError, match="β jumps"):
-        ctopt.resume(
-            ctopt.simulate(jumping, bowl, 1.0, 1, solver=diffrax.Bosh3()), t1=3
-        )
+
+
+@pytest.mark.parametrize("pause", [0.5, 1.0, 1.5])
+@pytest.mark.parametrize("is_before", [jnp.less, jnp.less_equal])
+def test_across_a_jump_in_beta(pause, is_before):
+    flow = ctopt.ISHD(1.0, lambda t: jnp.where(is_before(t, 1), 0.0, 1.0))
+    later = ctopt.resume(ctopt.simulate(flow, bowl, 1.0, pause), t1=2)
+    close(later.w, 0.289114, 1e-6)

@@ -1,0 +1,87 @@
+"""Notice where a run that is differentiated crosses a jump of its field.
+
+The instant of the crossing moves with the start and the parameters. That adds a term
+to the path's derivative, which automatic differentiation can't see.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.linear import linearized, may_jump, mode_of
+from .._core.loops import update_if
+from .._core.tree import combine, scatter_like, subtract
+from .._core.types import Flag, Scalar, Y
+from .tangent import Field, part_sizes
+
+_NODES = np.linspace(0, 1, 5)
+_SIMPSON = np.array([1, 0, 4, 0, 1]) / 6
+_BOOLE = np.array([7, 32, 12, 32, 7]) / 90
+# A jump in the field stands out this far from the error of the quadrature,
+_ABOVE_QUADRATURE = 10
+# from the rounding of the field, and from `rtol` times its size.
+_ABOVE_ROUNDING = 1000
+_ABOVE_RTOL = 10
+# A jump that matters shortens the steps, so only a step below this share of the recent
+# ones is looked into. The first step, a guess, counts as if it had been much longer.
+_SHORTENED = 0.8
+_MEMORY_OF_STEPS = 0.7
+_FIRST_STEP_COUNTS = 30
+
+
+class KinkWatch(NamedTuple):
+    has_crossed: Flag
+    recent_h: Scalar
+
+    @classmethod
+    def start(cls, like: Scalar) -> "KinkWatch":
+        return cls(jnp.bool_(False), jnp.full_like(like, jnp.inf))
+
+
+def _crosses_kink(field: Field, clock: Scalar, y0: Y, y1: Y, rtol: Scalar) -> Flag:
+    """Whether the field changes by more than its Jacobian explains."""
+    flow, problem = field
+    slope = lambda y: flow(clock, y, problem)
+    mode = mode_of(slope, y0)
+    change = subtract(y1, y0)
+    dtype = clock.dtype
+    rate_at = lambda s: linearized(slope, combine((1, y0), (s, change)), mode)(change)
+    rates = jax.lax.map(rate_at, jnp.asarray(_NODES, dtype))
+
+    def integral(weights: np.ndarray) -> Y:
+        weigh = lambda x: jnp.tensordot(jnp.asarray(weights, dtype), x, 1)
+        return jax.tree.map(weigh, rates)
+
+    ends = slope(y0), slope(y1)
+    unexplained = combine((1, ends[1]), (-1, ends[0]), (-1, integral(_BOOLE)))
+    wobble = jax.tree.map(jnp.multiply, y1, scatter_like(y1))
+    size = jnp.maximum(*(part_sizes(flow, end) for end in ends))
+    noise = part_sizes(flow, linearized(slope, y1, mode)(wobble)) + size
+    allowed = (
+        _ABOVE_QUADRATURE * part_sizes(flow, integral(_BOOLE - _SIMPSON))
+        + _ABOVE_ROUNDING * float(jnp.finfo(dtype).eps) * noise
+        + _ABOVE_RTOL * rtol * size
+    )
+    return jnp.any(part_sizes(flow, unexplained) > allowed)
+
+
+def watch_for_kinks(
+    field: Field,
+    old: KinkWatch,
+    clock: Scalar,
+    h: Scalar,
+    ends: tuple[Y, Y],
+    rtol: Scalar,
+) -> KinkWatch:
+    flow, problem = field
+    if not may_jump(lambda y: flow(clock, y, problem), ends[0]):
+        return old
+    is_due = (h < _SHORTENED * old.recent_h) & ~old.has_crossed
+    crosses = lambda: _crosses_kink(field, clock, *ends, rtol)
+    recent = jnp.where(jnp.isinf(old.recent_h), _FIRST_STEP_COUNTS * h, old.recent_h)
+    return KinkWatch(
+        has_crossed=update_if(is_due, crosses, old.has_crossed),
+        recent_h=jnp.maximum(h, _MEMORY_OF_STEPS * recent),
+    )

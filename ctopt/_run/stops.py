@@ -1,0 +1,131 @@
+"""Where, inside a step, `until` stops a flow or a restart falls due."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.equations import Apply, apply
+from .._core.loops import update_if
+from .._core.tree import block_size, cast_like, subtract, where, without_derivatives
+from .._core.types import Count, Flag, Scalar, Y
+from .._recurrence.extrapolated import Restart
+from .events import Crossing, first_crossing, with_derivative
+from .margins import with_margins
+from .pieces import Epoch, Piece
+from .restart import restart_signal
+from .setup import Setup
+
+# The share of the first step in which no restart is sought.
+_PAST_REST = 0.1
+
+
+class Stop(NamedTuple):
+    is_found: Flag
+    is_restart: Flag
+    is_unclear: Flag
+    elapsed: Scalar
+    y: Y
+
+    @classmethod
+    def none(cls, elapsed: Scalar, y: Y) -> "Stop":
+        no = jnp.bool_(False)
+        return cls(is_found=no, is_restart=no, is_unclear=no, elapsed=elapsed, y=y)
+
+
+class Path(eqx.Module):
+    """The solution inside one step, by the time since the epoch."""
+
+    setup: Setup
+    epoch: Epoch
+    piece: Piece | None
+    dense: diffrax.AbstractLocalInterpolation
+    y1: Y
+
+    def state_at(self, elapsed: Scalar) -> Y:
+        return cast_like(self.dense.evaluate(elapsed), self.y1)
+
+    def clock_at(self, elapsed: Scalar) -> Scalar:
+        clock = self.epoch.clock + elapsed
+        return clock if self.piece is None else self.piece.clip(clock)
+
+    def until(self, elapsed: Scalar, y: Y, apply: Apply = apply) -> Scalar:
+        t = self.epoch.t + elapsed
+        return self.setup.signal(t, self.clock_at(elapsed), y, apply)  # pyright: ignore[reportReturnType]
+
+    def until_error(self, y0: Y, error: Y) -> Scalar:
+        """A level may lie far below the tolerance, so it needs a control of its own."""
+        t0, t1 = self.dense.t0, self.dense.t1
+        end = self.until(t1, self.y1)  # pyright: ignore[reportArgumentType]
+        size = jnp.maximum(abs(self.until(t0, y0)), abs(end))  # pyright: ignore[reportArgumentType]
+        return jnp.nan_to_num(
+            abs(end - self.until(t1, subtract(self.y1, error))) / size
+        )  # pyright: ignore[reportArgumentType]
+
+    def _search(self, watch: Callable[[Scalar], Array], t0: Scalar) -> Crossing:
+        return first_crossing(watch, t0, self.dense.t1, block_size(self.y1))  # pyright: ignore[reportArgumentType]
+
+    def search_until(self) -> Crossing:
+        def watch(elapsed: Scalar) -> Float[Array, " columns"]:
+            y = self.state_at(elapsed)
+            return with_margins(lambda apply: self.until(elapsed, y, apply))
+
+        return self._search(watch, self.dense.t0)  # pyright: ignore[reportArgumentType]
+
+    def restart(self, rule: Restart, elapsed: Scalar) -> Scalar:
+        y = self.state_at(elapsed)
+        return restart_signal(self.setup, rule, self.clock_at(elapsed), y)
+
+    def search_restart(self, rule: Restart, is_armed: Flag) -> Crossing:
+        # A flow at rest has a signal of zero, and then of noise for an instant.
+        t0 = jnp.where(self.dense.t0 == 0, _PAST_REST * self.dense.t1, self.dense.t0)
+        # A flow that starts uphill must first turn round.
+        seeks = is_armed & (self.restart(rule, t0) > 0)
+        watch = lambda elapsed: jnp.where(seeks, self.restart(rule, elapsed), 1)[None]
+        crossing = self._search(watch, t0)
+        return crossing._replace(is_found=crossing.is_found & ~crossing.is_unclear)
+
+
+class Findings(NamedTuple):
+    stop: Stop
+    turns: Count  # Of the signal that turns most often in the step.
+
+
+def _located(
+    path: Path, signal: Callable[[Scalar], Scalar], crossing: Crossing, none: Stop
+) -> Stop:
+    def locate() -> Stop:
+        elapsed = with_derivative(signal, crossing)
+        return none._replace(
+            is_found=crossing.is_found,
+            is_unclear=crossing.is_unclear,
+            elapsed=elapsed,
+            y=path.state_at(elapsed),
+        )
+
+    return update_if(crossing.is_found, locate, none)
+
+
+def find_stop(path: Path, rule: Restart | None, is_armed: Flag, none: Stop) -> Findings:
+    """The earlier of the two kinds of stop."""
+    frozen = without_derivatives(path)
+    found = Findings(none, turns=jnp.int32(0))
+    if path.setup.until is not None:
+        crossing = frozen.search_until()
+        signal = lambda elapsed: path.until(elapsed, path.state_at(elapsed))
+        found = Findings(_located(path, signal, crossing, none), crossing.turns)
+    if rule is None:
+        return found
+    crossing = frozen.search_restart(rule, is_armed)
+    restart = _located(
+        path, lambda elapsed: path.restart(rule, elapsed), crossing, none
+    )
+    restart = restart._replace(is_restart=restart.is_found)
+    stops_first = found.stop.is_found & (
+        ~restart.is_found | (found.stop.elapsed <= restart.elapsed)
+    )
+    turns = jnp.maximum(found.turns, crossing.turns)
+    return Findings(where(stops_first, found.stop, restart), turns)

@@ -1,0 +1,101 @@
+"""What a run carries along when it is differentiated, and only then.
+
+Steps that suit the path need not suit its derivative: at rest they grow past the limit
+of stability. So a derivative in one fixed, generic direction is stepped beside the
+path, and its error is controlled too. It has no derivative of its own.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from .._core.linear import linearized, mode_of
+from .._core.tree import largest, scatter_like, where, zeros_like
+from .._core.types import Scalar, Y
+from .._flow.base import AbstractFlow, parts_of
+from .._problem.base import Problem
+from .._problem.objective import gradient
+from .error_scale import SHARES_FOLLOWED
+
+# The flow and the problem.
+Field = tuple[AbstractFlow, Problem]
+
+
+class Tangent(NamedTuple):
+    y: Y
+    peaks: Float[Array, " parts"]
+
+
+def _direction(tree: PyTree[Array]) -> PyTree[Array]:
+    """Each entry is about as large as the largest in its array, or else as 1."""
+
+    def entries(x: Array, noise: Array) -> Array:
+        size = largest(x)
+        size = jnp.where((size > 0) & jnp.isfinite(size), size, 1)
+        return size * (noise + jnp.where(noise < 0, -1, 1).astype(x.dtype)) / 2
+
+    tree = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(entries, tree, scatter_like(tree))
+
+
+def part_sizes(flow: AbstractFlow, y: Y) -> Float[Array, " parts"]:
+    return jnp.stack(list(map(largest, parts_of(flow, y))))
+
+
+def _along(
+    function: Callable[[Field, Y], PyTree[Array]],
+    field: Field,
+    varied: PyTree[bool],
+    y: Y,
+    direction: Y,
+) -> PyTree[Array]:
+    """The derivative as y moves in `direction`, and the field in one of its own.
+
+    `varied` marks the arrays of the field in which the run is differentiated.
+    """
+    flow, problem = field
+    moving, fixed = eqx.partition(field, varied)
+    moving = jax.tree.map(jnp.asarray, moving)
+    of_pair = lambda pair: function(eqx.combine(pair[0], fixed), pair[1])
+    mode = mode_of(lambda w: gradient(problem, w), flow.position(y))
+    return linearized(of_pair, (moving, y), mode)((_direction(moving), direction))
+
+
+def first_tangent(field: Field, varied: PyTree[bool], clock: Scalar, y: Y) -> Tangent:
+    flow, _ = field
+    direction = _direction(y)
+
+    def at_rest(field: Field, y: Y) -> Y:
+        flow, problem = field
+        w = flow.position(y)
+        return flow.init(clock, w, problem, zeros_like(w))
+
+    if any(map(callable, flow.coefficients())):
+        # Where α ~ r/t, the neighbouring paths start at rest too.
+        resting = _along(at_rest, field, varied, y, direction)
+        direction = where(flow.is_singular(clock), resting, direction)
+    return Tangent(direction, peaks=part_sizes(flow, direction))
+
+
+def step_tangent(
+    take_step: Callable[[Field, Y], tuple[Y, Y]],
+    field: Field,
+    varied: PyTree[bool],
+    old: Tangent,
+    y0: Y,
+) -> tuple[Tangent, Scalar]:
+    """The tangent after a step, and its relative error.
+
+    `take_step` gives the next state and its error.
+    """
+    flow, _ = field
+    y, error = _along(take_step, field, varied, y0, old.y)
+    sizes = jnp.maximum(part_sizes(flow, old.y), part_sizes(flow, y))
+    peaks = jnp.maximum(old.peaks, sizes)
+    shares = jnp.array(SHARES_FOLLOWED[: len(sizes)], sizes.dtype)
+    relative = part_sizes(flow, error) / (sizes + shares * peaks)
+    return old._replace(y=y, peaks=peaks), relative.max()

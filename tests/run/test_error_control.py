@@ -1,0 +1,240 @@
+"""Accuracy depends on no unit, origin, start time or idle coordinate."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+
+import ctopt
+from ctopt.problems import Quadratic
+
+from ..support import bowl, close
+
+FLOW = ctopt.GradientFlow()
+TURN = np.array([[0.6, 0.8], [-0.8, 0.6]])
+
+
+def single(*numbers):
+    return np.array(numbers, "float32")
+
+
+def double_well(curvature):
+    return lambda w: curvature * w[0] ** 2 / 2 + (w[1] ** 2 - 1) ** 2 / 4
+
+
+def oscillator(curvature, alpha, t):
+    return expm(t * np.array([[0, 1], [-curvature, -alpha]]))[0, 0]
+
+
+@pytest.mark.parametrize("curvature", [0.01, 1e4])
+@pytest.mark.parametrize(
+    "dtype, decades, tolerance", [("float32", 8, 1e-3), ("float64", 15, 1e-6)]
+)
+def test_an_escape_from_a_saddle(curvature, dtype, decades, tolerance):
+    w0 = np.array([1, 10.0**-decades], dtype)
+    path = ctopt.simulate(FLOW, double_well(curvature), w0, decades * np.log(10))
+    close(path.w[1], 0.5**0.5, tolerance)
+    assert ("Rodas4" in path.solver) == (curvature > 1)
+
+
+@pytest.mark.parametrize("curvature", [0.01, 1e4])
+def test_an_escape_that_no_coordinate_shows(curvature):
+    f = lambda w: double_well(curvature)(TURN @ w)
+    path = ctopt.simulate(FLOW, f, TURN.T @ [1, 1e-11], 11 * np.log(10))
+    close((TURN @ path.w)[1], 0.5**0.5, 2e-3)
+
+
+def test_a_coordinate_that_decays_and_grows_again():
+    field = ctopt.Operator(lambda w: jnp.stack([0 * w[0] - 1, (8 - w[0]) * w[1]]))
+    close(ctopt.simulate(FLOW, field, single(0, 1), 16).w[1], 1, 5e-3)
+
+
+def test_a_tiny_oscillation_is_no_stiffness():
+    f = Quadratic([1e4, 2e4])
+    path = ctopt.simulate(ctopt.ISHD(0.1), f, single(1e-6, 1e-6), 50)
+    close(1e6 * path.w[1], oscillator(2e4, 0.1, 50), 2e-3)
+    assert path.solver == "Tsit5"
+
+
+def test_one_fast_coordinate_among_many_slow():
+    f = Quadratic(np.append(100, np.full(100_000, 1e-3)))
+    path = ctopt.simulate(ctopt.ISHD(0.1), f, np.ones(100_001, "float32"), 20, ts=[20])
+    close(path.w[0], oscillator(100, 0.1, 20), 2e-4)
+
+
+def test_a_late_start():
+    path = ctopt.simulate(FLOW, Quadratic([1, 1e6]), single(1, 1), 101, t0=100)
+    close(path.w, [np.exp(-1), 0], 1e-5)
+    until = lambda t, w, v: abs(w[0] - 0.3) - 1e-3
+    late = ctopt.simulate(FLOW, bowl, single(1), 1e6 + 20, t0=1e6, until=until)
+    close(late.w, 0.301, 1e-6)
+
+
+@pytest.mark.parametrize("origin", [0, 1000])
+def test_restarts_around_any_origin(origin):
+    f = lambda w: jnp.sum(single(0.01, 1) * (w - origin) ** 2) / 2
+    w0 = single(1, 1) + origin
+    path = ctopt.simulate(ctopt.su_boyd_candes(), f, w0, 40, restart="speed")
+    close(path.restart_times, [2.300, 4.601, 6.906, 9.229, 11.641, 34.635], 0.05)
+
+
+def test_two_crossings_of_a_restart_in_one_step():
+    f = Quadratic([1, 30])
+    path = ctopt.simulate(ctopt.ISHD(0.1), f, [1, 0.069], 1, restart="gradient")
+    close(path.restart_times[0], 0.40171, 1e-5)
+
+
+def pulse(t):
+    return jnp.exp(-(((t - 50) / 3) ** 2))
+
+
+def window(t):
+    return jnp.where((t > 3.2) & (t < 3.4), 1.0, 0.0)
+
+
+def switched_on(t):
+    return jnp.where(t < 1, 0.0, 1.0)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("float64", 1e-6)])
+@pytest.mark.parametrize(
+    "flow, curvature, t1, expected",
+    [
+        (ctopt.ISHD(1.0, gamma=pulse), 1, 100, -0.005931),
+        (ctopt.ISHD(1.0, gamma=ctopt.Schedule(np.eye(101)[50], 100)), 1, 100, 0.158593),
+        (ctopt.ISHD(0.1, window), 4, 10, 0.344408),
+        (ctopt.ISHD(1.0, switched_on), 1, 2, 0.289114),
+    ],
+    ids=["pulse", "knot", "window", "jump"],
+)
+def test_features_of_a_coefficient(flow, curvature, t1, expected, dtype, tolerance):
+    f = lambda w: curvature * w**2 / 2
+    close(ctopt.simulate(flow, f, np.ones((), dtype), t1).w, expected, tolerance)
+
+
+class Clocked(ctopt.AbstractFlow):
+    rate: object
+
+    def __call__(self, t, w, f):
+        return self.rate(t) + 0 * w
+
+
+@pytest.mark.parametrize(
+    "rate, integral",
+    [
+        (lambda t: jnp.where(abs(t - 37) < 1e-3, 1e3, 0.0), 2),
+        (lambda t: jnp.tanh(1e3 * (t - 37)) - jnp.tanh(1e3 * (t - 37.01)), 0.02),
+        (lambda t: jnp.maximum(0, 1 - 1e4 * (t - 37) * (t - 37)), 0.04 / 3),
+        (lambda t: jnp.where(t % 7 < 0.01, 1.0, 0.0), 0.15),
+        (lambda t: jnp.where(jnp.sin(t) > np.cos(1e-3), 1.0, 0.0), 16 * 2e-3),
+        (
+            lambda t: jax.lax.cond(
+                t < 37, lambda: 0 * t, lambda: 0 * t + (t < 37.1).astype(float)
+            ),
+            0.1,
+        ),
+    ],
+    ids=["box", "edges", "cap", "comb", "crests", "branch"],
+)
+def test_pulses_in_a_users_flow(rate, integral):
+    close(ctopt.simulate(Clocked(rate), bowl, 1.0, 100).w, 1 + integral, 1e-7)
+
+
+@pytest.mark.parametrize(
+    "solver", [diffrax.Heun(), ctopt.SymplecticEuler(), ctopt.ConformalLeapfrog()]
+)
+@pytest.mark.parametrize("jump_time", [1.0, 0.3])
+def test_fixed_steps_across_a_jump_in_beta(solver, jump_time):
+    flow = ctopt.ISHD(1.0, lambda t: switched_on(t / jump_time))
+    before = expm(jump_time * np.array([[0, 1], [-1, -1]]))
+    after = expm((2 - jump_time) * np.array([[0, 1], [-1, -2]]))
+    method = ctopt.Method(flow, solver)
+    run = ctopt.iterate(method, bowl, 1.0, 1e-3, 2000)
+    close(run.w, (after @ before)[0, 0], 1e-3)
+
+    optimizer = ctopt.to_optax(method, 1e-3)
+
+    def train(_, carry):
+        w, state = carry
+        change, state = optimizer.update(w, state, w, value_fn=bowl)
+        return w + change, state
+
+    w = jnp.ones(())
+    close(jax.lax.fori_loop(0, 2000, train, (w, optimizer.init(w)))[0], run.w, 1e-10)
+
+
+def test_a_ripple_in_until():
+    until = lambda t, w, v: w + 0.01 * jnp.sin(500 * t)
+    ts = np.arange(1.5, 1.6, 1e-7)
+    first = ts[np.argmax(np.cos(ts) + 0.01 * np.sin(500 * ts) < 0)]
+    close(ctopt.simulate(ctopt.ISHD(0.0), bowl, 1.0, 9, until=until).t, first, 1e-6)
+
+
+@jax.custom_vjp
+def reverse_only(w):
+    return jnp.sum(np.array([1, 1e6]) * w**2) / 2
+
+
+reverse_only.defvjp(
+    lambda w: (reverse_only(w), w), lambda w, ct: (ct * np.array([1, 1e6]) * w,)
+)
+
+
+def on_the_host(w):
+    return jax.pure_callback(lambda w: np.array([1, 1e6]) * w, w, w)
+
+
+@pytest.mark.parametrize("f", [reverse_only, ctopt.Operator(on_the_host)])
+def test_a_stiff_problem_without_a_jacobian(f):
+    close(ctopt.simulate(FLOW, f, [1, 1], 0.02).w, [np.exp(-0.02), 0], 1e-6)
+
+
+def test_robertsons_reactions_at_a_loose_tolerance():
+    def rates(y):
+        first = 1e4 * y[1] * y[2] - 0.04 * y[0]
+        return jnp.stack([first, -first - 3e7 * y[1] ** 2, 3e7 * y[1] ** 2])
+
+    path = ctopt.simulate(
+        FLOW, ctopt.Operator(lambda y: -rates(y)), [1, 0, 0], 40, rtol=1e-3
+    )
+    exact = solve_ivp(
+        lambda t, y: np.asarray(rates(y)),
+        (0, 40),
+        [1.0, 0, 0],
+        "LSODA",
+        rtol=1e-7,
+        atol=1e-12,
+    )
+    close(path.w / exact.y[:, -1], 1, 1e-3)
+
+
+def test_failures_name_their_cause():
+    van_der_pol = lambda w: -jnp.stack([w[1], 1000 * (1 - w[0] ** 2) * w[1] - w[0]])
+    with pytest.raises(RuntimeError, match="faster than this dtype can time"):
+        ctopt.simulate(FLOW, ctopt.Operator(van_der_pol), single(2, 0), 3000)
+    with pytest.raises(ValueError, match="The flow is singular at t0 = 0"):
+        ctopt.simulate(Clocked(lambda t: 3 / t), bowl, 1.0, 1)
+
+
+def test_a_loosened_run_says_so():
+    path = ctopt.simulate(FLOW, lambda w: abs(w[0]), single(1), 2)
+    close(path.w, 0, 1e-4)
+    assert path.ok and "loosened to 1e-04" in path.message and "loosened" in repr(path)
+
+
+@pytest.mark.parametrize("solver", [diffrax.Tsit5(), ctopt.Rodas4()])
+def test_a_field_without_a_slope_at_the_start(solver):
+    path = ctopt.simulate(Clocked(jnp.sqrt), bowl, single(0), 1, solver=solver)
+    close(path.w, 2 / 3, 1e-5)
+
+
+@pytest.mark.parametrize("solver", [ctopt.Rodas4(), ctopt.Chebyshev()])
+def test_stiff_solvers_on_several_terms(solver):
+    terms = diffrax.MultiTerm(
+        diffrax.ODETerm(lambda t, y, _: -y), diffrax.ODETerm(lambda t, y, _: t + 0 * y)
+    )
+    solution = diffrax.diffeqsolve(terms, solver, 0, 1, 1e-3, jnp.ones(()))
+    close(solution.ys, 2 * np.exp(-1), 1e-6)
