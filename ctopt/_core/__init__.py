@@ -3,6 +3,7 @@
 types, tree, loops, module   annotations, pytree arithmetic, control flow, reprs
 keys                         random keys as plain arrays
 linear, switches             derivatives along a direction; where a function of t jumps
+krylov                       a small matrix that stands for a large linear map
 faults                       named reasons to refuse or fail a run
 
 The rest is the boundary, which a public call passes once on its way in:

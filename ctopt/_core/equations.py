@@ -1,5 +1,6 @@
 """The kinds of operation in a traced function."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
-from jaxtyping import Array, ArrayLike
+from jax.interpreters.partial_eval import dce_jaxpr
+from jaxtyping import Array, ArrayLike, PyTree
 
 Apply = Callable[[JaxprEqn, Sequence[ArrayLike]], Sequence[ArrayLike]]
 
@@ -121,3 +123,12 @@ def unroll(
         rows[index] = results[num_carried:]
     columns = zip(*(rows[index] for index in rounds), strict=True)
     return [*carry, *map(jnp.stack, columns)]
+
+
+def inputs_read(
+    function: Callable[..., PyTree], first: PyTree, *others: PyTree
+) -> list[PyTree]:
+    """The leaves of the first argument on which the result depends."""
+    jaxpr = jax.make_jaxpr(function)(first, *others).jaxpr
+    _, is_used = dce_jaxpr(jaxpr, used_outputs=[True] * len(jaxpr.outvars))
+    return list(itertools.compress(jax.tree.leaves(first), is_used))

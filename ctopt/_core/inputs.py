@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import sys
 from typing import NamedTuple, TypeVar
 
 import equinox as eqx
@@ -11,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
+from .keys import is_key
 from .tracing import is_traced
 from .tree import shapes_of
 from .types import Model, Numbers, Params, ScalarLike
@@ -29,6 +31,11 @@ COMPLEX_PARAMETERS = (
 
 def as_array(x: Numbers, dtype: DTypeLike | None = None) -> Array:
     """A copy that stays on the host unless it is traced, so checks cost nothing."""
+    if hasattr(x, "todense"):
+        raise TypeError(
+            "Sparse arrays are not taken here. Make this one dense, or write the "
+            "objective yourself with `jax.experimental.sparse`."
+        )
     if is_traced(x):
         return jnp.asarray(x, dtype)
     return np.array(x, dtype)  # pyright: ignore[reportReturnType]
@@ -89,6 +96,35 @@ class _Untyped:
     array: Array
 
 
+def _as_numbers(x: object) -> np.ndarray:
+    array = np.asarray(x)
+    if array.dtype.kind not in "fiubc":
+        raise TypeError(
+            f"A {type(x).__name__} among the parameters must hold numbers alone."
+        )
+    return array
+
+
+def _is_random_key(x: Array) -> bool:
+    # `jax.random.PRNGKey` makes pairs of unsigned integers.
+    return is_key(x) or (x.dtype == "uint32" and x.shape[-1:] == (2,))
+
+
+def _check_variables(model: Model) -> None:
+    """Flax NNX marks what is no parameter by a class, which its arrays don't show."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return
+    is_variable = lambda x: isinstance(x, nnx.Variable)
+    found = filter(is_variable, jax.tree.leaves(model, is_leaf=is_variable))
+    if others := {type(x).__name__ for x in found if not isinstance(x, nnx.Param)}:
+        raise TypeError(
+            f"This Flax model holds variables besides parameters: {sorted(others)}. "
+            "Split it with `graph, w0, rest = nnx.split(model, nnx.Param, ...)`, and "
+            "begin the loss with `model = nnx.merge(graph, w, rest, copy=True)`."
+        )
+
+
 def _mark_numbers(x: PyTree) -> PyTree:
     if is_number_list(x):
         floats = [leaf for leaf in jax.tree.leaves(x) if eqx.is_inexact_array(leaf)]
@@ -97,7 +133,11 @@ def _mark_numbers(x: PyTree) -> PyTree:
         return as_array(x, None if is_traced(x) else np.result_type(*floats))
     if isinstance(x, numbers.Number) and not eqx.is_array(x):
         return _Untyped(as_array(x))  # pyright: ignore[reportArgumentType]
-    if eqx.is_array(x) and not eqx.is_inexact_array(x):
+    if hasattr(x, "todense"):
+        return as_array(x)
+    if not eqx.is_array(x) and hasattr(x, "__array__"):  # Such as a pandas Series.
+        x = _as_numbers(x)
+    if eqx.is_array(x) and not (eqx.is_inexact_array(x) or _is_random_key(x)):
         return _Untyped(x)  # pyright: ignore[reportArgumentType]
     return x
 
@@ -120,6 +160,7 @@ class Start(NamedTuple):
 
 def _as_parameters(model: Model) -> Start:
     """In an Equinox module only float arrays are parameters; outside, any number."""
+    _check_variables(model)
     is_whole = lambda x: isinstance(x, eqx.Module) or is_number_list(x)
     marked = jax.tree.map(_mark_numbers, model, is_leaf=is_whole)
     leaves, structure = jax.tree.flatten(marked)

@@ -32,10 +32,16 @@ _SETTINGS = (
 )
 
 
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # macOS and Windows have none.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def worker_devices() -> list[Device]:
-    """Each worker's device. A CPU has a worker for each core."""
+    """Each worker's device. A CPU has a worker for each core that it may use."""
     devices = jax.local_devices()
-    cores = (os.cpu_count() or 1) if devices[0].platform == "cpu" else 1
+    cores = _usable_cores() if devices[0].platform == "cpu" else 1
     return list(itertools.islice(itertools.cycle(devices), max(len(devices), cores)))
 
 

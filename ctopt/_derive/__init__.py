@@ -4,6 +4,7 @@ derive       tries the routes in this order, and refuses with the reason
 symbolic/    a recurrence, expanded on symbols
 from_memory  an Optax optimizer whose memory fades
 from_step    any step without memory
-probe        experiments that tell what kind of step a method's code takes
-equation     what all routes return; `errors` has the two ways to fail
+probe        what kind of step a method's code takes
+scrutiny     whether it jumps, or changes abruptly with k
+equation     what all routes return; `errors` has the ways to fail
 """

@@ -7,7 +7,7 @@ import diffrax
 from .._core.inputs import as_count
 from .._method.method import Method, as_method
 from .equation import Equation
-from .errors import NotSymbolic, no_ode
+from .errors import ABRUPT, JUMPS, Degenerate, NotSymbolic, no_ode
 from .from_memory import MemoryEquation
 from .from_step import StepEquation
 from .probe import examine
@@ -36,23 +36,36 @@ def _from_code(method: Method, resolution: int, obstacle: str) -> Equation:
     label = method.label
     try:
         found = examine(method)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         reason = f"its step fails on the gradient of a plain vector ({cause})"
         raise no_ode(label, reason) from error
     if found.jumps:
-        raise no_ode(label, "its step jumps where the gradient changes sign")
+        raise no_ode(label, JUMPS)
+    if found.is_abrupt:
+        raise no_ode(label, ABRUPT)
     factory = method.stepper.optax_factory
     if factory is not None and (found.has_memory or resolution <= 1):
-        return MemoryEquation(factory, label, resolution)
+        return MemoryEquation(factory, label, resolution, found.size)
     if found.has_residue:
         raise no_ode(label, "its step does not shrink in step with the step size")
     if found.has_memory:
-        reason = (
-            f"it has memory or depends on k, and has no symbolic form, as {obstacle}"
-        )
+        reason = f"it has memory, and has no symbolic form, as {obstacle}"
         raise no_ode(label, reason)
-    return StepEquation(method, resolution)
+    return StepEquation(method, resolution, found.reads_count)
+
+
+def _if_scheduled(method: Method, resolution: int) -> Equation | None:
+    """The flow of a step that follows a schedule in k, which no series in δ can."""
+    try:
+        equation = _from_code(method, resolution, obstacle="")
+    except ValueError:
+        return None
+    return (
+        equation
+        if isinstance(equation, StepEquation) and equation.reads_count
+        else None
+    )
 
 
 def derive(
@@ -90,7 +103,14 @@ def derive(
             "restarts, pass `restart` to `simulate`",
         )
     try:
-        return _on_symbols(method, resolution, _ROOTS[time_scale])
+        equation = _on_symbols(method, resolution, _ROOTS[time_scale])
+        scheduled = equation.loses_schedule and _if_scheduled(method, resolution)
+        return scheduled or equation
+    except Degenerate:
+        scheduled = None if time_scale == "sqrt" else _if_scheduled(method, resolution)
+        if scheduled is None:
+            raise
+        return scheduled
     except NotSymbolic as error:
         obstacle = str(error)
     if time_scale == "sqrt":

@@ -30,6 +30,8 @@ class Equation(abc.ABC):
     resolution: int
     root: int = 1
     order: int = 1
+    # Whether the step has no memory, and depends on k in a way that is lost as δ → 0.
+    loses_schedule: bool = False
 
     def delta(self, step: _Step) -> _Step:
         """The time between two iterates.

@@ -1,4 +1,14 @@
-"""The two ways in which a derivation can fail."""
+"""The ways in which a derivation can fail."""
+
+JUMPS = "its step jumps where the gradient changes sign or size, or with the position"
+ABRUPT = (
+    "its step changes abruptly with k. Smooth the schedule, or derive each stretch of "
+    "it apart"
+)
+
+
+class Degenerate(ValueError):
+    """No time scale gives the method's symbolic form a limit."""
 
 
 class NotSymbolic(Exception):
@@ -8,6 +18,6 @@ class NotSymbolic(Exception):
     """
 
 
-def no_ode(label: str, reason: str) -> ValueError:
+def no_ode(label: str, reason: str, kind: type[ValueError] = ValueError) -> ValueError:
     """The error that users see when the method named `label` has no flow at all."""
-    return ValueError(f"{label} has no ODE that ctopt can derive: {reason}.")
+    return kind(f"{label} has no ODE that ctopt can derive: {reason}.")

@@ -4,6 +4,8 @@ At a fixed gradient the state settles at S, where the update is u₀. On a movin
 the state lags S by a = −(I − A)⁻¹·DS[u₀], where A = ∂s⁺/∂s. So
 
     resolution 0: γẊ = u₀        resolution 1: γẊ = u₀ + (∂u/∂s)·a − ½·Du₀[u₀].
+
+A schedule makes u₀ and S depend on k = t/γ, and D takes that change in too.
 """
 
 from collections.abc import Callable
@@ -14,18 +16,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from .._core.equations import inputs_read
 from .._core.inputs import as_positive
 from .._core.program import specialize
+from .._core.switches import switch_reader
 from .._core.tree import add, combine, dtype_of, largest, subtract, where, zeros_like
 from .._core.types import Count, Flag, Params, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
+from .._method.method import is_counter
 from .._problem.base import Problem
 from .._problem.objective import gradient
-from .._problem.operator import Operator
 from .._recurrence.optax_step import OptaxFactory, as_optax_needs
 from .equation import Equation
-from .errors import no_ode
-from .probe import PUSH, START, STEP
+from .errors import ABRUPT, JUMPS, no_ode
+from .probe import SHORT_STEP, STEP, start_and_push
+from .scrutiny import jumps, scan_schedule
 
 # The parts of an optimizer's state that hold floats.
 _Moments: TypeAlias = list[PyTree[Array]]
@@ -51,31 +56,57 @@ def _with(moments: _Moments, index: int, moment: PyTree[Array]) -> _Moments:
     return [*moments[:index], moment, *moments[index + 1 :]]
 
 
-class _LateOptimizer:
-    """An optimizer late in its run, with its state as a list of moments."""
+def _is_schedule(node: object) -> bool:
+    """A schedule's state is a count alone. One beside moments corrects their bias."""
+    fields = node if hasattr(node, "_fields") else ()
+    return len(fields) == 1 and eqx.is_array(fields[0]) and is_counter(fields[0])  # pyright: ignore[reportArgumentType, reportIndexIssue]
 
-    def __init__(self, factory: OptaxFactory, step: Scalar, w: Params, sweeps: int):
+
+def _at_step(state: PyTree[Array], k: Array, like: PyTree[Array]) -> PyTree[Array]:
+    """The state with k as the count of each schedule that `like` has."""
+    put = lambda model, node: type(node)(k) if _is_schedule(model) else node
+    return jax.tree.map(put, like, state, is_leaf=_is_schedule)
+
+
+class _LateOptimizer:
+    """An optimizer at step k of its schedules, with its state as a list of moments.
+
+    Its bias corrections are those of the step `late`.
+    """
+
+    def __init__(
+        self,
+        factory: OptaxFactory,
+        step: Scalar,
+        w: Params,
+        sweeps: int,
+        k: Scalar,
+        late: ScalarLike = _LATE,
+    ):
         self._sweeps = sweeps  # One will do unless a moment is fed by a later one.
         self._optimizer = factory(step)
         is_like_w = lambda x: jax.tree.structure(x) == jax.tree.structure(w)
-        parts, self._layout = jax.tree.flatten(
-            self._optimizer.init(w), is_leaf=is_like_w
-        )
+        state = self._optimizer.init(w)
+        parts, self._layout = jax.tree.flatten(state, is_leaf=is_like_w)
         is_float = lambda part: all(map(eqx.is_inexact_array, jax.tree.leaves(part)))
         self._slots = [i for i, part in enumerate(parts) if is_float(part)]
-        late = lambda x: jnp.full_like(x, _LATE) if x.dtype == "int32" else x
-        self._parts = jax.tree.map(late, parts)
+        at_late = lambda x: jnp.asarray(late) if is_counter(x) else x
+        state = _at_step(jax.tree.map(at_late, state), k, like=state)
+        self._parts = self._layout.flatten_up_to(state)
         self._blank = [zeros_like(parts[i]) for i in self._slots]
-        self._decays = [self._decay(index, w) for index in range(len(self._slots))]
+        self.anywhere = jax.tree.map(jnp.ones_like, (w, self._blank, w))
+        self._decays = self.decays(self.anywhere)
 
-    def _decay(self, index: int, w: Params) -> PyTree[Array]:
-        """The share of each entry of a moment that one step keeps."""
-        ones, moments = jax.tree.map(jnp.ones_like, (w, self._blank))
-        advance = lambda moments: self.update(ones, moments, ones)[1]
-        _, rates = jax.jvp(
-            advance, (moments,), (_with(self._blank, index, moments[index]),)
-        )
-        return rates[index]
+    def decays(self, point: tuple[Params, _Moments, Params]) -> _Moments:
+        """The share of each entry of each moment that one step keeps."""
+        g, moments, w = point
+
+        def decay(index: int) -> PyTree[Array]:
+            advance = lambda x: self.update(g, _with(moments, index, x), w)[1][index]
+            ones = jax.tree.map(jnp.ones_like, moments[index])
+            return jax.jvp(advance, (moments[index],), (ones,))[1]
+
+        return list(map(decay, range(len(moments))))
 
     def update(
         self, g: Params, moments: _Moments, w: Params
@@ -117,14 +148,18 @@ class MemoryFlow(AbstractFlow):
 
     def __call__(self, t: ScalarLike, y: Y, f: Problem, /) -> Y:
         h = jnp.asarray(self.step, dtype_of(y))
-        optimizer = _LateOptimizer(self.factory, h, y, self.sweeps)
+        k = jnp.asarray(t, h.dtype) / h
+        at_step = lambda k: _LateOptimizer(self.factory, h, y, self.sweeps, k)
+        optimizer = at_step(k)
         if self.resolution == 0:
             change, _ = optimizer.settle(gradient(f, y), y)
             return combine((1 / h, change))
 
         g, hessian = jax.linearize(lambda w: gradient(f, w), y)
         change, moments = optimizer.settle(g, y)
-        _, (bend, drift) = jax.jvp(optimizer.settle, (g, y), (hessian(change), change))
+        settle = lambda g, w, k: at_step(k).settle(g, w)
+        rates = (hessian(change), change, jnp.ones_like(k))
+        _, (bend, drift) = jax.jvp(settle, (g, y, k), rates)
         _, respond = jax.linearize(lambda s: optimizer.update(g, s, y), moments)
         lag = optimizer.fixed_point(lambda lag: subtract(respond(lag)[1], drift))
         correction = combine((1, respond(lag)[0]), (-0.5, bend))
@@ -145,6 +180,8 @@ class _Findings(NamedTuple):
     fades: Flag
     is_smooth: Flag
     is_proportional: Flag
+    is_abrupt: Flag
+    jumps: Flag
 
 
 def _gap(a: PyTree[Array], b: PyTree[Array]) -> Scalar:
@@ -152,15 +189,16 @@ def _gap(a: PyTree[Array], b: PyTree[Array]) -> Scalar:
 
 
 def _try_out(
-    factory: OptaxFactory, step: Scalar, g: Array, w: Array, settled: Array
+    factory: OptaxFactory, step: Scalar, g: Array, w: Array, k: Scalar, settled: Array
 ) -> _Trial:
     optimizer = factory(step)
 
     def advance(old: _Trial) -> _Trial:
         misleads = old.k < _MISLEADING_STEPS
         fed = where(misleads, 9 * g[::-1], g)
+        held = _at_step(old.state, k.astype("int32"), like=old.state)
         with as_optax_needs():
-            change, state = optimizer.update(fed, old.state, w)
+            change, state = optimizer.update(fed, held, w)
         miss = jnp.where(misleads, 1, _gap(change, settled) / largest(settled))
         transient = jnp.where(miss < _FORGOTTEN, old.transient, old.k + 1)
         return _Trial(old.k + 1, state, miss, transient)
@@ -173,35 +211,57 @@ def _try_out(
     return jax.lax.while_loop(is_early, advance, start)
 
 
-def _examine(subject: tuple[OptaxFactory, int], step: Scalar) -> _Findings:
+def _switches_late(update_at: Callable[[Scalar], PyTree[Array]], k: Count) -> Flag:
+    """Whether its program has a switch between step k and the latest."""
+    first, last = k.astype(float), jnp.asarray(_LATE, float)
+    read = switch_reader(update_at, first, only_jumps=True)
+    return (
+        jnp.bool_(False)
+        if read is None
+        else jnp.any(read(first).labels != read(last).labels)
+    )
+
+
+def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:
     """Hold the late-time model against the optimizer itself, at a fixed gradient."""
-    factory, sweeps = subject
-    w = jnp.asarray(START)
-    g = jnp.asarray(PUSH)
-    model = _LateOptimizer(factory, step, w, sweeps)
+    factory, sweeps, size = subject
+    w, g = start_and_push(size)
+    is_abrupt, k = jnp.bool_(False), jnp.zeros(())
+    short = jnp.asarray(SHORT_STEP)
+    move_at = lambda k: _LateOptimizer(factory, short, w, sweeps, k).settle(g, w)[0]
+    if inputs_read(move_at, k):
+        is_abrupt, k = scan_schedule(move_at)
+        k = jnp.round(k)
+    model = _LateOptimizer(factory, step, w, sweeps, k)
     settled, moments = model.settle(g, w)
-    trial = _try_out(factory, step, g, w, settled)
+    trial = _try_out(factory, step, g, w, k, settled)
     drift = _gap(model.update(g, moments, w)[1], moments)
 
     # At a kink the two one-sided slopes differ.
     nudged = lambda size: model.update(g, combine((1 + size, moments)), w)
     kink = _gap(add(nudged(_NUDGE), nudged(-_NUDGE)), combine((2, nudged(0.0))))
 
-    velocity = lambda h: MemoryFlow(factory, h, 0, sweeps)(
-        0.0, w, Operator(lambda _: g)
+    late_update = lambda late: _LateOptimizer(factory, step, w, sweeps, k, late).update(
+        g, moments, w
     )
+    is_average = not inputs_read(model.decays, model.anywhere)
+    is_settled = drift <= _SETTLED * largest([g, moments])
+
+    velocity = lambda h: _LateOptimizer(factory, h, w, sweeps, k).settle(g, w)[0] / h
     coarse = velocity(_SHRINKING * step)
     fine = velocity(_SHRINKING * step / 10)
     return _Findings(
         transient=trial.transient,
-        fades=(trial.miss < _FORGOTTEN) & (drift <= _SETTLED * largest([g, moments])),
+        fades=(trial.miss < _FORGOTTEN) & is_settled & is_average,
+        is_abrupt=is_abrupt | _switches_late(late_update, trial.k),
+        jumps=jumps(lambda g, w: model.settle(g, w)[0], g, w),
         is_smooth=kink <= _SMOOTH * largest([g, moments, settled]),
         is_proportional=_gap(coarse, fine) <= _PROPORTIONAL * largest(fine),
     )
 
 
 class MemoryEquation(Equation):
-    def __init__(self, factory: OptaxFactory, label: str, resolution: int):
+    def __init__(self, factory: OptaxFactory, label: str, resolution: int, size: int):
         if resolution > 1:
             raise ValueError("For an Optax optimizer, `resolution` can be 0 or 1.")
         self._factory = factory
@@ -209,16 +269,18 @@ class MemoryEquation(Equation):
         self.resolution = resolution
         for sweeps in 1, 2:
             with jax.enable_x64(True):
-                found = specialize(_examine, (factory, sweeps), STEP)(STEP)
+                found = specialize(_examine, (factory, sweeps, size), STEP)(STEP)
             if found.fades:
                 break
         else:
             raise no_ode(
                 label,
                 "at a fixed gradient its update does not settle as an average of "
-                "fading memories would. A growing sum, a running maximum, a schedule "
-                "or noise does that",
+                "fading memories would. A growing sum, a running maximum, a momentum "
+                "that changes abruptly or with the gradient, or noise does that",
             )
+        if found.is_abrupt or found.jumps:
+            raise no_ode(label, ABRUPT if found.is_abrupt else JUMPS)
         if not found.is_smooth:
             raise no_ode(
                 label,

@@ -12,7 +12,7 @@ from .._core.inputs import as_positive
 from .._core.tree import combine, dtype_of, subtract, zeros_like
 from .._core.types import Flag, Params, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow, Rest
-from .._method.method import Method, MethodState
+from .._method.method import Method, MethodState, with_real_count
 from .._problem.base import Problem
 from .equation import Equation
 
@@ -31,6 +31,7 @@ class StepFlow(AbstractFlow):
     method: Method
     step: Scalar
     resolution: int = eqx.field(static=True)
+    reads_count: bool = eqx.field(static=True)
 
     def __call__(self, t: ScalarLike, y: Y, f: Problem, /) -> Y:
         dtype = dtype_of(y)
@@ -51,9 +52,14 @@ class StepFlow(AbstractFlow):
             ), None
 
         start = self.method.start_at(f, jnp.asarray(t, dtype), h, y)
-        (_, slope), _ = jax.lax.scan(
-            accumulate, (start, zeros_like(y)), jnp.array(weights, dtype)
-        )
+        carry = (start, zeros_like(y))
+        if self.reads_count:
+            # Outside the loop, where `simulate` can see the schedule's knots.
+            scheduled = with_real_count(start, start.t0 / h)
+            carry, _ = accumulate(
+                (scheduled, carry[1]), jnp.array(weights.pop(0), dtype)
+            )
+        (_, slope), _ = jax.lax.scan(accumulate, carry, jnp.array(weights, dtype))
         return slope
 
     @property
@@ -93,7 +99,8 @@ class StepFlow(AbstractFlow):
 
 
 class StepEquation(Equation):
-    def __init__(self, method: Method, resolution: int):
+    def __init__(self, method: Method, resolution: int, reads_count: bool):
+        self.reads_count = reads_count
         self._method = method
         self.resolution = resolution
 
@@ -105,7 +112,9 @@ class StepEquation(Equation):
         return 0
 
     def flow(self, step: ScalarLike) -> StepFlow:
-        return StepFlow(self._method, as_positive("step", step), self.resolution)
+        return StepFlow(
+            self._method, as_positive("step", step), self.resolution, self.reads_count
+        )
 
     def latex(self) -> str:
         n = self.resolution + 1
@@ -116,7 +125,8 @@ class StepEquation(Equation):
 
     def __repr__(self) -> str:
         n = self.resolution + 1
+        at_k = ", from k = t/γ on" if self.reads_count else ""
         return (
             f"γŻ = Σ_{{j=1..{n}}} (−1)^(j+1) C({n}, j)/j (Φʲ(Z) − Z),  δ = γ, "
-            f"where Φ is one step of {self._method.label}"
+            f"where Φ is one step of {self._method.label}{at_k}"
         )

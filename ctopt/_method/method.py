@@ -7,6 +7,7 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .._core.inputs import Start
 from .._core.keys import with_plain_keys, with_typed_keys
@@ -73,6 +74,16 @@ class MethodState(Module):
     def time_at(self, k: CountLike) -> Scalar:
         # A product, since a sum of steps would drift.
         return self.t0 + jnp.asarray(k, self.step.dtype) * self.step
+
+
+def is_counter(leaf: Array | jax.ShapeDtypeStruct) -> bool:
+    return leaf.dtype == "int32" and leaf.ndim == 0
+
+
+def with_real_count(state: MethodState, k: Scalar) -> MethodState:
+    """The state with the real number k in the place of its solver's counters."""
+    memory = jax.tree.map(lambda x: k if is_counter(x) else x, state.solver_state)
+    return dataclasses.replace(state, solver_state=memory)
 
 
 def _as_fixed_solver(solver: object) -> diffrax.AbstractSolver:

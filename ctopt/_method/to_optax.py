@@ -1,8 +1,8 @@
 """A method as an Optax optimizer."""
 
-import inspect
+import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,18 +12,20 @@ from jaxtyping import PyTree
 from .._core.errors import enforce
 from .._core.faults import first_fault
 from .._core.inputs import as_positive
-from .._core.tree import cast_like, dtype_of, subtract, where, zeros_like
+from .._core.program import is_foreign
+from .._core.tree import cast_floats, cast_like, dtype_of, subtract, where, zeros_like
 from .._core.types import Count, Model, Params, Scalar, ScalarLike, SolverState
-from .._flow.base import Rest, check_can_be_moved
-from .._problem.base import AbstractProblem, Problem
-from .._problem.memo import Memoized
-from .._problem.objective import gradient
+from .._flow.base import AbstractFlow, Rest, check_can_be_moved
 from .._problem.operator import Operator
 from .._recurrence.optax_step import as_optax_needs
+from .._recurrence.vector import Vector
 from .method import Method, MethodState, as_method
+from .optax_inputs import OptaxProblem, gradients_for, parameters_of, updates_for
 
 if TYPE_CHECKING:
     import optax
+
+Schedule = Callable[[Count], ScalarLike]
 
 
 class OptaxState(NamedTuple):
@@ -33,33 +35,122 @@ class OptaxState(NamedTuple):
     """
 
     count: Count
-    elapsed: Scalar | None  # The sum of a schedule's steps.
+    elapsed: Scalar | None  # The sum of the steps, if they may differ.
     flow: Rest
     solver: SolverState
 
 
-class _MissingValueFn(AbstractProblem):
-    def __init__(self, label: str):
-        self._label = label
+class _StoredVector(NamedTuple):
+    """A `Vector` in a form that Flax's serializer knows."""
 
-    def gradient(self, w: Params) -> NoReturn:
-        raise TypeError(
-            f"{self._label} evaluates the loss away from the stored parameters, so it "
-            "needs `update(grads, state, params, value_fn=loss)`. Nesterov needs only "
-            "`grads` with `sequence='lookahead'`."
+    tree: Params
+
+
+def _rewrapped(memory: SolverState, old: type, new: type) -> SolverState:
+    is_old = lambda node: isinstance(node, old)
+    return jax.tree.map(
+        lambda x: new(x.tree) if is_old(x) else x, memory, is_leaf=is_old
+    )
+
+
+def _reads_time(flow: AbstractFlow) -> bool:
+    return is_foreign(flow) or any(map(callable, flow.coefficients()))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Optimizer:
+    method: Method
+    label: str
+    step: ScalarLike | Schedule
+    t0: ScalarLike
+
+    @property
+    def _sums_steps(self) -> bool:
+        # `optax.inject_hyperparams` builds it anew with each step, as an array.
+        may_change = isinstance(self.step, jax.Array) and _reads_time(self.method.flow)
+        return callable(self.step) or may_change
+
+    def _step_at(self, count: Count, like: Params) -> Scalar:
+        with as_optax_needs():
+            step = self.step(count) if callable(self.step) else self.step
+        h = jnp.asarray(step, dtype_of(like))
+        # A warm-up begins at 0, which stands for the limit of a tiny step.
+        return jnp.where(h == 0, float(jnp.finfo(h.dtype).tiny) ** 0.25, h)
+
+    def _time(self, state: OptaxState, h: Scalar) -> Scalar:
+        is_even = state.elapsed is None
+        elapsed = state.count.astype(h.dtype) * h if is_even else state.elapsed
+        return jnp.asarray(self.t0, h.dtype) + elapsed
+
+    def _with_memory_of(self, new: MethodState, state: OptaxState) -> OptaxState:
+        _, rest = self.method.flow.split(new.y)
+        memory = _rewrapped(new.solver_state, Vector, _StoredVector)
+        return state._replace(flow=rest, solver=memory)
+
+    def init(self, params: Model) -> OptaxState:
+        w, _ = parameters_of(params)
+        elapsed = jnp.zeros((), dtype_of(w)) if self._sums_steps else None
+        state = OptaxState(jnp.int32(0), elapsed, flow=None, solver=None)
+        h = self._step_at(state.count, w)
+        with as_optax_needs():
+            first = self.method.start(Operator(zeros_like), self._time(state, h), h, w)
+        # Copies, since a step that donates its arguments may not get one buffer twice.
+        return jax.tree.map(jnp.copy, self._with_memory_of(first, state))
+
+    def update(
+        self,
+        updates: Params,
+        state: OptaxState,
+        params: Model = None,
+        *,
+        value_fn: Callable[..., Scalar] | None = None,
+        **extra_args: PyTree,
+    ) -> tuple[Params, OptaxState]:
+        if params is None:
+            raise ValueError("This optimizer needs `update(grads, state, params)`.")
+        method, flow = self.method, self.method.flow
+        stored, fixed = parameters_of(params)
+        # In bfloat16, a small change of w would be lost before it is handed back.
+        widen = lambda tree: jax.tree.map(_at_least_single, tree)
+        w = widen(stored)
+        g = cast_like(gradients_for(updates, stored, fixed), w)
+        problem = OptaxProblem(self.label, value_fn, extra_args, stored, fixed)
+        f = problem.given(w, g)
+        old = widen(state)
+        h = self._step_at(state.count, w)
+        t = self._time(state, h)
+        if method.stepper.starts_from_problem or jax.tree.leaves(state.flow):
+            # The start may depend on the first gradient, which `init` did not have.
+            first = self._with_memory_of(method.start(f, t, h, w), old)
+            old = where(state.count == 0, first, old)
+
+        later = state._replace(
+            count=state.count + 1,
+            elapsed=None if state.elapsed is None else state.elapsed + h,
+        )
+        now = MethodState(
+            k=jnp.int32(0),
+            t0=t,
+            step=h,
+            y=flow.join(w, old.flow),
+            solver_state=_rewrapped(old.solver, _StoredVector, Vector),
+        )
+        # The minibatch may be new, so no cached gradient can be trusted.
+        new = method.advance(f, now, made_jump=True, end=self._time(later, h))
+        change = subtract(flow.position(new.y), w)
+        change = problem.checked(change, w, g, state.count)
+        return (
+            updates_for(cast_like(change, stored), updates),
+            cast_like(self._with_memory_of(new, later), state),
         )
 
-    def value(self, w: Params) -> NoReturn:
-        self.gradient(w)
 
-
-def _loss(
-    value_fn: Callable[..., Scalar], fixed: Model, extra_args: dict[str, PyTree]
-) -> Problem:
-    # As in Optax's line searches, the loss gets the keywords that it names.
-    named = inspect.signature(value_fn).parameters.keys() - {"value", "grad"}
-    keywords = {name: extra_args[name] for name in named & extra_args.keys()}
-    return lambda w: value_fn(eqx.combine(w, fixed), **keywords)
+def _at_least_single(x: PyTree) -> PyTree:
+    return (
+        cast_floats(x, dtype_of(x))
+        if eqx.is_inexact_array(x) and x.dtype.itemsize < 4
+        else x
+    )
 
 
 def to_optax(
@@ -90,67 +181,12 @@ def to_optax(
 
     label = as_method(method).label
     method = Method(method.flow, method.stepper.for_optax())
-    flow = method.flow
-    check_can_be_moved(flow, "An Optax optimizer")
-    step = step if callable(step) else as_positive("step", step)
+    check_can_be_moved(method.flow, "An Optax optimizer")
+    if isinstance(step, jax.Array):  # It may be one value of a schedule, and so 0.
+        as_positive("step", jnp.where(step == 0, 1, step))
+    elif not callable(step):
+        step = as_positive("step", step)
     start = jnp.asarray(t0, float)
-    enforce(first_fault(flow.check(start, start, None), start), False, None)
-
-    def time_and_step(state: OptaxState, w: Params) -> tuple[Scalar, Scalar]:
-        dtype = dtype_of(w)
-        with as_optax_needs():
-            h = jnp.asarray(step(state.count) if callable(step) else step, dtype)
-        elapsed = (
-            state.count.astype(dtype) * h if state.elapsed is None else state.elapsed
-        )
-        return jnp.asarray(t0, dtype) + elapsed, h
-
-    def with_memory_of(new: MethodState, state: OptaxState) -> OptaxState:
-        _, rest = flow.split(new.y)
-        return state._replace(flow=rest, solver=new.solver_state)
-
-    def init(params: Model) -> OptaxState:
-        w = eqx.filter(params, eqx.is_inexact_array)
-        elapsed = jnp.zeros((), dtype_of(w)) if callable(step) else None
-        state = OptaxState(jnp.int32(0), elapsed, flow=None, solver=None)
-        first = method.start(Operator(zeros_like), *time_and_step(state, w), w)
-        # Copies, since a step that donates its arguments may not get one buffer twice.
-        return jax.tree.map(jnp.copy, with_memory_of(first, state))
-
-    def update(
-        updates: Params,
-        state: OptaxState,
-        params: Model = None,
-        *,
-        value_fn: Callable[..., Scalar] | None = None,
-        **extra_args: PyTree,
-    ) -> tuple[Params, OptaxState]:
-        if params is None:
-            raise ValueError("This optimizer needs `update(grads, state, params)`.")
-        w, fixed = eqx.partition(params, eqx.is_inexact_array)
-        loss = (
-            _loss(value_fn, fixed, extra_args) if value_fn else _MissingValueFn(label)
-        )
-        f = Memoized(loss, (w, cast_like(updates, w)))
-        gradient(f, w)  # Refuses complex parameters.
-        t, h = time_and_step(state, w)
-        if method.stepper.starts_from_problem or jax.tree.leaves(state.flow):
-            # The start may depend on the first gradient, which `init` did not have.
-            first = with_memory_of(method.start(f, t, h, w), state)
-            state = where(state.count == 0, first, state)
-        now = MethodState(
-            k=jnp.int32(0),
-            t0=t,
-            step=h,
-            y=flow.join(w, state.flow),
-            solver_state=state.solver,
-        )
-        # The minibatch may be new, so no cached gradient can be trusted.
-        new = method.advance(f, now, made_jump=True)
-        state = with_memory_of(new, state)._replace(
-            count=state.count + 1,
-            elapsed=None if state.elapsed is None else state.elapsed + h,
-        )
-        return subtract(flow.position(new.y), w), state
-
-    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
+    enforce(first_fault(method.flow.check(start, start, None), start), False, None)
+    optimizer = _Optimizer(method, label, step, t0)
+    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]

@@ -6,5 +6,6 @@ operator    a field in the gradient's place
 game        min over x, max over y
 memo        a problem that takes the gradient at given arrays once
 snapshot    a problem as it is at a call, and the count of the gradients taken of it
+curvature   the eigenvalues at a point, and how far a minimizer is
 divergence  whether a run has left its start far behind, for the worse
 """

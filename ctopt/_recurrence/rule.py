@@ -20,6 +20,7 @@ Update: TypeAlias = Callable[..., PyTree]
 # A vector as the rule's text sees it: an array, a `Vector` or a symbol.
 _Shown: TypeAlias = PyTree
 
+_LINEAR = ("add", "sub", "mul", "neg", "convert_element_type")
 _LEADING_PARAMETERS = ("grad", "step", "k")
 _NAMES_OF_A_POSITION = ("x", "w", "z", "theta", "params")
 
@@ -108,6 +109,19 @@ class Rule(AbstractRecurrence):
         read_ages = [i // width for i, var in enumerate(history) if id(var) in read]
         return _Reach(iterate=max(read_ages, default=0), gradient=ages[0])
 
+    def _only_adds_and_scales(self, x: Vector) -> bool:
+        """`jax.tree.map` could do more to a `Vector`, and mean something else by it."""
+        # With leaves of rank 1, so that the program's operations on them stand out.
+        like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((2,), leaf.dtype), x)
+        scalar = jax.ShapeDtypeStruct((), dtype_of(x))
+        run = lambda history, g, scalar: self._dry_run(scalar, scalar, g, history)[0]
+        try:
+            closed = jax.make_jaxpr(run)([like] * self.length, like, scalar)
+        except (TypeError, AttributeError, IndexError, ValueError):
+            return False
+        on_vectors = lambda equation: any(atom.aval.shape for atom in equation.invars)
+        return all(e.primitive.name in _LINEAR for e in filter(on_vectors, closed.eqns))
+
     def _view(self, x: PyTree) -> _View:
         """It sees one array as it is. It sees a pytree as a `Vector` if it only adds
         and scales, which copies nothing, and otherwise as one flat array.
@@ -120,15 +134,13 @@ class Rule(AbstractRecurrence):
                 show=lambda x: jax.tree.leaves(x)[0],
                 hide=lambda array: structure.unflatten([array]),
             )
-        try:
-            self._reach(x)
-        except (TypeError, AttributeError):
-            flat, unravel = ravel_pytree(x)
-            return _View(
-                show=lambda x: ravel_pytree(x)[0],
-                hide=lambda array: unravel(array.astype(flat.dtype)),
-            )
-        return _AS_IT_IS
+        if self._only_adds_and_scales(x):
+            return _AS_IT_IS
+        flat, unravel = ravel_pytree(x)
+        return _View(
+            show=lambda x: ravel_pytree(x)[0],
+            hide=lambda array: unravel(array.astype(flat.dtype)),
+        )
 
     def _blank(self, x: PyTree, reach: _Reach) -> _Memory:
         zeros = lambda count: tuple(0 * x for _ in range(count))

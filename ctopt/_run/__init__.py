@@ -1,7 +1,8 @@
 """The two drivers, which map a state to a state and rows, and what users call on them.
 
 setup                     what every run holds: flow, problem, `save` and `until`
-iterate, minimize         methods; `fixed` is their driver, `safe_step` picks a step
+iterate, minimize         methods; `fixed` and `descent` are their drivers
+safe_step, implicit       the step that `minimize` picks; its result's derivative
 simulate                  flows; `adaptive` is their driver, and `flow_legs` calls it
 flow_state, segment       where a flow stands; one call of Diffrax
 controller, monitor       step size control, and what a step reports to it

@@ -378,6 +378,7 @@ def _check_end(plan: FlowPlan, segment: Segment, is_paused: Flag) -> list[Check]
         _OUT_OF_STEPS.when(ended_early & used_up_steps),
         _OUT_OF_RESTARTS.when(result == RESULTS.event_occurred),
         _STALLED.when(ended_early),
+        plan.setup.check_domain(w),
     ]
     signal = plan.setup.signal(state.t, state.clock, state.y)
     if signal is not None:

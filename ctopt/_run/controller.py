@@ -204,7 +204,7 @@ class FollowGrowth(AbstractPart):
         # Noise can pass for growth at any step, so this never rejects twice in a row.
         rejects = verdict.keep & (factor < 0.5) & (old.last_error <= 1)
         least = jnp.where(rejects, _LEAST_FACTOR, 1).astype(factor.dtype)
-        h = jnp.minimum(new.h, jnp.maximum(factor * new.last_h, least * old.h))
+        h = jnp.minimum(new.h, jnp.fmax(factor * new.last_h, least * old.h))
         return verdict.with_control(
             h=h, last_error=jnp.where(rejects, jnp.inf, new.last_error)
         )._replace(keep=verdict.keep & ~rejects)

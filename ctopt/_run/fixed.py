@@ -143,12 +143,13 @@ def step_work(
     return price.of(steps, work(before.solver_state), work(after.solver_state))
 
 
-def divergence(setup: Setup, method: Method, state: MethodState) -> Check:
+def check_end(setup: Setup, method: Method, state: MethodState) -> tuple[Check, Check]:
+    """Whether the run has diverged, and whether it has left the domain."""
     assert state.baseline is not None
     w = setup.flow.position(state.y)
     diverged = state.baseline.has_diverged(setup.problem, w) | ~is_finite(state.y)
     fault = _DIVERGED_OR_UNSOLVED if method.stepper.is_implicit else _DIVERGED
-    return fault.when(diverged)
+    return fault.when(diverged), setup.check_domain(w)
 
 
 def _offsets(plan: MethodPlan) -> Int[Array, " rows"]:
@@ -218,8 +219,8 @@ def _close(plan: MethodPlan, run: _Run, rows: _Rows) -> MethodResult:
     taken = state.k - run.first_k
     ks = run.first_k + jnp.minimum(offsets, taken)
 
-    diverged = divergence(plan.setup, plan.method, state)
-    checks = [diverged]
+    diverged, outside = check_end(plan.setup, plan.method, state)
+    checks = [diverged, outside]
     k = state.k
     if plan.setup.save is None:
         locate = lambda: ks[_first_bad_row(plan, state, rows.recorded)]

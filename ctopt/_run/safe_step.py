@@ -7,8 +7,8 @@ from .._core.compile import compiled
 from .._core.tree import combine, dtype_of, norm, subtract
 from .._core.types import Params, Scalar
 from .._method.method import Method
-from .._method.spectrum import estimate_eigenvalues
-from .._method.stability import max_stable_step
+from .._method.stability import linear_limit
+from .._problem.curvature import estimate_eigenvalues
 from .._problem.snapshot import ProblemSnapshot
 
 # Curvature one step ahead may be this many times that here, before it counts instead.
@@ -18,6 +18,7 @@ _HIGHEST_CURVATURE = 1e30
 _SMALLEST_EIGENVALUE = 1e-4
 # The step, times the curvature, of a method that is stable at every step.
 _LONG_STEP = 200
+_GRADIENTS_A_SECANT = 2
 
 
 @compiled
@@ -30,8 +31,10 @@ def _secant(problem: ProblemSnapshot, w: Params, step: Scalar) -> Scalar:
     return jnp.where(norm(g) > 0, jnp.nan_to_num(rate, nan=jnp.inf), 0)
 
 
-def _spectrum(problem: ProblemSnapshot, w: Params) -> np.ndarray:
+def _spectrum(problem: ProblemSnapshot, w: Params) -> tuple[np.ndarray, int]:
+    """The eigenvalues that bound the step, and the gradients spent on them."""
     eigenvalues = estimate_eigenvalues(problem, w)
+    work = len(eigenvalues) + _GRADIENTS_A_SECANT + int(not eigenvalues.any())
     # Negative curvature is unstable at any step, and rightly so.
     eigenvalues = abs(np.real(eigenvalues)) + 1j * np.imag(eigenvalues)
     top = eigenvalues[abs(eigenvalues).argmax()]
@@ -42,14 +45,18 @@ def _spectrum(problem: ProblemSnapshot, w: Params) -> np.ndarray:
     secant = lambda size: float(_secant(problem, w, np.float64(1 / size)))  # pyright: ignore[reportArgumentType]
     while secant(size) > _CURVATURE_MARGIN * size and size < _HIGHEST_CURVATURE:
         size *= 2
+        work += _GRADIENTS_A_SECANT
     is_known = abs(eigenvalues) > _SMALLEST_EIGENVALUE * abs(top)
-    return np.where(is_known, eigenvalues, top) * size / abs(top)
+    return np.where(is_known, eigenvalues, top) * size / abs(top), work
 
 
-def stable_limit(method: Method, problem: ProblemSnapshot, w: Params) -> float:
-    eigenvalues = _spectrum(problem, w)
+def stable_limit(
+    method: Method, problem: ProblemSnapshot, w: Params
+) -> tuple[float, int]:
+    """The limit, and the gradients that it took to find."""
+    eigenvalues, work = _spectrum(problem, w)
     try:
-        limit = max_stable_step(method, eigenvalues)
+        limit = linear_limit(method, eigenvalues)
     except ValueError as error:
         raise ValueError(f"{error} Give `minimize` a `step`.") from None
     if limit == 0:
@@ -57,4 +64,4 @@ def stable_limit(method: Method, problem: ProblemSnapshot, w: Params) -> float:
             f"{method.label} is unstable on this problem at every step. For a game, "
             "use `ctopt.optimistic()` or `ctopt.extragradient()`."
         )
-    return limit if limit < np.inf else _LONG_STEP / abs(eigenvalues).max()
+    return limit if limit < np.inf else _LONG_STEP / abs(eigenvalues).max(), work

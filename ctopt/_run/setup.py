@@ -15,7 +15,7 @@ from .._core.faults import Check, Fault
 from .._core.inputs import Start, as_model
 from .._core.program import Program, trace
 from .._core.switches import Reader, switch_reader
-from .._core.tree import is_finite, zeros_like
+from .._core.tree import is_finite, without_derivatives, zeros_like
 from .._core.types import Flag, FlagLike, Model, Observer, Params, Scalar, Y
 from .._flow.base import AbstractFlow
 from .._flow.coefficient import evaluate, may_switch
@@ -27,6 +27,12 @@ _START_NOT_FINITE = Fault("`w0` or `v0` holds a NaN or an infinity.")
 _VALUE_NOT_FINITE = Fault(
     "The objective is NaN or infinite at w0. Check its data, and start inside its "
     "domain."
+)
+_LEFT_DOMAIN = Fault(
+    "The objective is NaN or infinite where the run ended, at t = {t}, so the run has "
+    "left its domain. Lower the step or the momentum, or change variables so that the "
+    "objective is finite everywhere.",
+    "diverged",
 )
 _STATE_NOT_FINITE = Fault("The state to go on from holds a NaN or an infinity.")
 UNTIL_IS_NAN = Fault(
@@ -96,6 +102,11 @@ class Setup(NamedTuple):
             *self.flow.check(t0, t1, v),
             _VALUE_NOT_FINITE.when(~is_finite(value)),
         ]
+
+    def check_domain(self, w: Params) -> Check:
+        """A gradient can be finite where its objective is not, as that of log w is."""
+        problem, w = without_derivatives((self.problem, w))
+        return _LEFT_DOMAIN.when(problem.is_objective and ~is_finite(problem(w)))
 
     def check_resumed(self, y: Y, t0: Scalar, t1: Scalar) -> Sequence[Check]:
         # The state holds its velocity, so the flow need not find one of its own.

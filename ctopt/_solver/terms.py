@@ -39,7 +39,7 @@ def as_one_term(terms: Terms) -> Terms:
     several = _unwrapped(terms)
     if not isinstance(several, diffrax.MultiTerm):
         return terms
-    if not all(isinstance(term, diffrax.ODETerm) for term in several.terms):
+    if not all(isinstance(_unwrapped(x), diffrax.ODETerm) for x in several.terms):
         raise TypeError("This solver takes only ODE terms.")
     # Over a unit of time, each term's product is its field.
     unit = terms.contr(0.0, 1.0)

@@ -1,5 +1,6 @@
 """Measurements that take many runs and decide as they go, so they run on the host.
 
+causes       what keeps a solver below its order
 reference    what they share: the problem in float64, iterates, and a checked solution
 convergence  error against step size; `order` fits the slope
 compare      a method beside its own ODEs

@@ -15,9 +15,9 @@ from .._derive.derive import derive
 from .._derive.equation import Equation
 from .._flow.base import AbstractFlow
 from .._method.method import Method, as_method
-from .._method.spectrum import estimate_eigenvalues
 from .._method.stability import growth_rates, mode_radii
 from .._problem.base import Problem
+from .._problem.curvature import estimate_eigenvalues
 from .._run.fixed import MethodResult
 from .reference import Subject, as_matrix, state_from, window
 from .table import table

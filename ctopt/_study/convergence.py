@@ -1,7 +1,7 @@
 """Discretization error against step size."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import diffrax
@@ -19,11 +19,16 @@ from .._derive.equation import Equation
 from .._flow.base import AbstractFlow
 from .._method.method import Method, as_method
 from .._problem.base import Problem
+from .causes import cause_of_low_order
 from .order import Fit, fit_order
 from .reference import Reference, Subject, as_matrix, state_from, window
 from .table import table
 
 _CHECKPOINTS = 8
+# For a solver that is all but exact in eight steps. These runs share only their end.
+_FEW_STEPS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32)
+# A slope this far below the declared order has a cause.
+_SHORTFALL = 0.4
 _LONGEST = 2**17
 _MOST_STEPS_GIVEN = 10**8
 # An equation that is singular or has a transient is joined after this part of the run.
@@ -45,7 +50,9 @@ class Convergence:
         floor: the least error that can be measured.
         reasons: why each point was left out of the fit, or "".
         order: the slope against `deltas`, or None if the points can't support one.
-        advice: what to change, if there is no order.
+        slope: that of the plain line through the last points. The order differs from it
+            only where it is above the solver's own, and the next term was fitted too.
+        advice: why there is no order, or why it is below the solver's own.
 
     Example:
         >>> method = ctopt.Method(ctopt.GradientFlow(), diffrax.Heun())
@@ -62,6 +69,7 @@ class Convergence:
     floor: float
     reasons: tuple[str, ...]
     order: float | None
+    slope: float | None
     advice: str
 
     @property
@@ -75,35 +83,38 @@ class Convergence:
             (f"{step:.4g}", f"{delta:.4g}", f"{grads:.0f}", f"{error:.3e}", reason)
             for step, delta, grads, error, reason in zip(*columns, strict=True)
         ]
-        verdict = (
-            f"no order. {self.advice}"
-            if self.order is None
-            else f"order {self.order:.2f}"
-        )
+        verdict = "no order" if self.order is None else f"order {self.order:.2f}"
+        if self.order is not None and self.order != self.slope:
+            verdict += f" (the plain slope is {self.slope:.2f})"
+        if self.advice:
+            verdict += f". {self.advice}"
         header = ("step", "δ", "gradients", "error", "left out")
         return f"{table(header, rows)}\n{self.label}: {verdict}"
 
 
 def _summary(name: str, study: Convergence) -> tuple[str, ...]:
+    slope = "" if study.slope is None else f"{study.slope:.2f}"
     if study.order is None:
-        return name, "none", "", "", study.advice
+        return name, "none", slope, "", "", study.advice
     error = study.errors[study.used][-1]
     grads = study.num_grads[study.used][-1]
     points = f"{study.used.sum()} of {len(study.steps)}"
-    return name, f"{study.order:.2f}", f"{error:.1e}", f"{grads:.0f}", points
+    points += f". {study.advice}" if study.advice else ""
+    return name, f"{study.order:.2f}", slope, f"{error:.1e}", f"{grads:.0f}", points
 
 
 class Convergences(dict[str, Convergence]):
     """Several studies by name."""
 
     def __repr__(self) -> str:
-        header = ("method", "order", "least error", "gradients", "points used")
+        header = ("method", "order", "slope", "least error", "gradients", "points used")
         return table(header, [_summary(*item) for item in self.items()])
 
 
 class _Rung(NamedTuple):
     step: float
     num_steps: int
+    checkpoints: int = _CHECKPOINTS
 
 
 class _Point(NamedTuple):
@@ -150,14 +161,15 @@ class _Bench:
     def _measure(
         self, method: Method, flow_id: int, equation: Equation | None, rung: _Rung
     ) -> _Point:
-        step, count = rung
+        step, count, checkpoints = rung
         subject = self.subject
         delta = equation.delta(step) if equation else step
         offsets = window(equation) if equation else np.zeros(1, int)
         start = 0
         if equation and (equation.is_singular or equation.transient() > 0):
             start = max(int(count * _LATE_START), offsets[-1])
-        ks = np.round(np.linspace(0, count, _CHECKPOINTS + 1)[1:]).astype(int)
+        ks = np.round(np.linspace(0, count, checkpoints + 1)[1:]).astype(int)
+        ks = np.pad(ks, (0, _CHECKPOINTS - len(ks)), "edge")  # One shape compiles once.
         ks = np.maximum(ks, start + offsets[-1])
 
         run = subject.iterate(
@@ -230,13 +242,25 @@ class _Bench:
             )
         else:
             rungs = _given_rungs(span, root, steps)
-        points = []
-        fit = Fit(order=None, reasons=(), advice="", is_settled=False)
-        for rung in rungs:
-            points.append(self._measure(snapshot, id(method.flow), equation, rung))
-            fit = _fit(points, root, None if equation else declared)
-            if steps is None and fit.is_settled:
-                break
+
+        def climb(rungs: Iterable[_Rung]) -> tuple[list[_Point], Fit]:
+            points = []
+            fit = Fit(order=None, reasons=(), advice="", is_settled=False)
+            for rung in rungs:
+                points.append(self._measure(snapshot, id(method.flow), equation, rung))
+                fit = _fit(points, root, None if equation else declared)
+                if steps is None and fit.is_settled:
+                    break
+            return points, fit
+
+        points, fit = climb(rungs)
+        if steps is None and not equation and fit.lacks_larger_steps:
+            points, fit = climb(_Rung(span / n, n, checkpoints=1) for n in _FEW_STEPS)
+        advice = fit.advice
+        is_low = fit.slope is None or fit.slope < (declared or 0) - _SHORTFALL
+        if is_low and not equation and not fit.lacks_larger_steps:
+            cause = cause_of_low_order(self.subject, snapshot.flow, self.t0, self.t1)
+            advice = cause or advice
         taken, grads, errors, floors, _ = np.array(points).T
         return Convergence(
             label=label,
@@ -247,7 +271,8 @@ class _Bench:
             floor=float(floors[-1]),
             reasons=fit.reasons,
             order=fit.order,
-            advice=fit.advice,
+            slope=fit.slope,
+            advice=advice,
         )
 
 

@@ -54,8 +54,8 @@ _TOO_COARSE = "Fewer than three errors lie on a line. Add smaller steps, or cut 
 _FLAT = "The error does not fall with the step, so the method follows another flow."
 _TOO_STEEP = (
     "The errors fall with slope {:.2f}, but the solver is of order {}, so they are not "
-    "yet asymptotic. Add smaller steps or, if those reach the floor, change `t1` or "
-    "the problem."
+    "yet asymptotic: its leading error term is tiny here, as on a quadratic. Add "
+    "smaller steps or, if those reach the floor, change `t1` or the problem."
 )
 
 
@@ -66,6 +66,11 @@ class Fit(NamedTuple):
     reasons: tuple[str, ...]  # Why each point was left out, or "".
     advice: str
     is_settled: bool  # Whether smaller steps would add nothing.
+    slope: float | None = None  # Of the plain line, which knows no declared order.
+
+    @property
+    def lacks_larger_steps(self) -> bool:
+        return self.advice == _TOO_FINE
 
 
 class _Line(NamedTuple):
@@ -195,6 +200,7 @@ def fit_order(
     is_steady = bool(np.ptp(slopes) <= _STEADY_SPREAD * max(line.slope, 1))
     is_suspect = line.slope > (declared or np.inf) + _SUSPECT_EXCESS
     is_confirmed = is_steady and count >= _SETTLED_POINTS and not is_suspect
+    plain_slope = line.slope
     if is_suspect:
         line = _fit_with_next_term(x, y) or line
 
@@ -206,4 +212,5 @@ def fit_order(
         reasons=tuple(reasons),
         advice=advice,
         is_settled=ends_on_floor or is_confirmed,
+        slope=plain_slope,
     )

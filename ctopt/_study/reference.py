@@ -34,6 +34,8 @@ _TOLERANCES = (1e-5, 1e-7, 1e-9, 1e-11, 1e-13, 1e-14)
 _MOST_STEPS = 200_000
 # A reference is this many times finer than the error that it measures.
 _FINENESS = 1e3
+# However well it agrees with another, its relative error is taken to be this at least.
+_ERROR_PER_RTOL = 1e-2
 
 
 class Subject(NamedTuple):
@@ -166,7 +168,11 @@ class Reference:
             return np.nan
         distance = lambda a: float(np.linalg.norm(a - self.positions, axis=1).max())
         while self._tolerances and not _FINENESS * self.floor < distance(positions):
+            rtol = self._tolerances[0]
             if (finer := self._solve()) is not None:
-                self.floor = distance(finer)
+                # Two solutions agree in vain if the times of the rows set their steps.
+                self.floor = max(
+                    distance(finer), _ERROR_PER_RTOL * rtol * abs(finer).max()
+                )
                 self.positions = finer
         return distance(positions)

@@ -134,6 +134,7 @@ def tune(
     step: float,
     num_steps: int,
     *,
+    t0: float = 0.0,
     trials: int = 300,
     learning_rate: float = 0.05,
     loss: Callable[[Trajectory], Scalar] = _log_gradient_norm,
@@ -151,6 +152,7 @@ def tune(
         w0: the start of each run.
         step: the step to start from.
         num_steps: the length of each run.
+        t0: the time at the start of each run.
         trials: how many settings to try.
         learning_rate: Adam's first step, as a relative change of a coefficient.
         loss: another way to score a run, from its first and last rows.
@@ -172,7 +174,9 @@ def tune(
     num_steps = as_count("num_steps", num_steps, 1)
     trials = as_count("trials", trials, 1)
     problems = [snapshot_problem(f, as_start(w0)) for f in objectives]
-    iterate(method, problems[0], w0, step, 0)  # Outside a trace, bad input raises.
+    iterate(
+        method, problems[0], w0, step, 0, t0=t0
+    )  # Outside a trace, bad input raises.
     groups = _groups(problems)
     arrays, layout = jax.tree.flatten(eqx.filter(start, eqx.is_inexact_array))
     setting_at = lambda change: _moved(start, layout.unflatten(change))
@@ -181,7 +185,9 @@ def tune(
         method, step = setting_at(change)
 
         def score(f: ProblemSnapshot) -> Scalar:
-            path = iterate(method, f, w0, step, num_steps, every=num_steps, throw=False)
+            path = iterate(
+                method, f, w0, step, num_steps, t0=t0, every=num_steps, throw=False
+            )
             return jnp.where(path.ok, loss(path), jnp.inf)
 
         scores = [eqx.filter_vmap(score, axis_size=size)(f) for f, size in groups]

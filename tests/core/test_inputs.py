@@ -7,7 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas
 import pytest
+import scipy.sparse
 
 import ctopt
 
@@ -117,3 +119,60 @@ def test_flows_and_methods_are_not_confused():
         ctopt.iterate(FLOW, bowl, W0, 0.1, 1)
     with pytest.raises(ValueError, match="first order"):
         ctopt.iterate(ctopt.gradient_descent(), bowl, W0, 0.1, 1, v0=W0)
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_a_random_key_in_the_start_stays(make):
+    w0 = {"w": np.ones(2), "key": make(3)}
+    f = lambda p: jnp.sum((p["w"] - jax.random.normal(p["key"], (2,))) ** 2) / 2
+    run = ctopt.iterate(ctopt.gradient_descent(), f, w0, 1.0, 1)
+    close(run.w["w"], jax.random.normal(make(3), (2,)))
+    assert run.w["key"].dtype == w0["key"].dtype and np.all(run.w["key"] == w0["key"])
+
+
+def test_array_likes():
+    series = pandas.Series([1, 2])
+    step = lambda f, w0: ctopt.iterate(ctopt.gradient_descent(), f, w0, 0.5, 1).w
+    close(step(bowl, series), [0.5, 1])
+    close(
+        step(lambda p: bowl(p["a"]) + bowl(p["b"]), {"a": series, "b": 1})["a"],
+        [0.5, 1],
+    )
+    with pytest.raises(TypeError, match="must hold numbers alone"):
+        step(bowl, pandas.Series(["a"]))
+    with pytest.raises(TypeError, match="Sparse"):
+        ctopt.problems.LogisticRegression(scipy.sparse.eye(2), [0, 1])
+
+
+def test_a_rule_has_one_meaning_on_a_pytree():
+    unit = lambda g: jax.tree.map(lambda leaf: leaf / jnp.linalg.norm(leaf), g)
+    w0 = {"a": np.array([3.0]), "b": np.array([4.0])}
+    f = lambda w: bowl(w["a"]) + bowl(w["b"])
+    for clip in lambda g: g, lambda g: jnp.clip(g, -9, 9):
+        rule = ctopt.rule(
+            lambda grad, step, k, x, clip=clip: x - step * unit(clip(grad(x)))
+        )
+        close(ctopt.iterate(rule, f, w0, 1.0, 1).w, {"a": 2.4, "b": 3.2})
+
+
+def test_limits_are_refused_at_once():
+    with pytest.raises(ValueError, match="`end` must be"):
+        ctopt.Schedule([1, 2], end=0)
+    with pytest.raises(ValueError, match="would take"):
+        ctopt.iterate(ctopt.gradient_descent(), bowl, np.ones(200), 0.1, 2e9)
+
+
+def test_tuning_from_a_later_start():
+    method = ctopt.Method(ctopt.attouch(0.1), ctopt.LookaheadEuler())
+    tuned = ctopt.tune(method, bowl, 1.0, 0.1, 10, t0=1.0, trials=5)
+    assert tuned.loss < tuned.losses[0]
+
+
+def test_inside_shard_map():
+    mesh = jax.make_mesh((1,), ("members",), (jax.sharding.AxisType.Auto,))
+    spec = jax.sharding.PartitionSpec("members")
+    run = lambda w: ctopt.simulate(ctopt.GradientFlow(), bowl, w, 1).w
+    mapped = jax.shard_map(
+        run, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+    )
+    close(jax.jit(mapped)(jnp.ones(2)), np.exp(-1), 1e-8)

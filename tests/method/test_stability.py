@@ -24,7 +24,7 @@ XY = [1j, -1j]
         (ctopt.proximal_point(), XY, np.inf),
         (ctopt.heavy_ball(0.9), [4], 3.8 / 4),
         (ctopt.from_optax(lambda step: optax.sgd(step, 0.9)), [4], 3.8 / 4),
-        (ctopt.nesterov(0.5, "function"), [1], 1.5),
+        (ctopt.nesterov(0.5), [1], 1.5),
         (ctopt.nesterov(), [1], 4 / 3),
         (ctopt.Method(ctopt.GradientFlow(), diffrax.Bosh3()), XY, 3**0.5),
         (ctopt.Method(ctopt.ISHD(0.0), ctopt.ConformalLeapfrog()), [4], 1),
@@ -79,3 +79,34 @@ def test_a_solver_is_judged_after_its_start_up():
     assert ctopt.max_stable_step(method, [1.0]) == pytest.approx(1)
     run = jax.jit(lambda w: ctopt.iterate(method, lambda w: w**2 / 2, w, 0.5, 2).w)
     assert run(1.0) == 0.375
+
+
+def _scaled(factor):
+    return ctopt.rule(lambda grad, step, k, x: x - step * factor(k, x) * grad(x))
+
+
+@pytest.mark.parametrize(
+    "method, reason",
+    [
+        (_scaled(lambda k, x: jnp.array([1.0, 10])), "one shape"),
+        (_scaled(lambda k, x: jnp.ones_like(x).at[1].set(10)), "coordinates"),
+        (_scaled(lambda k, x: 1 / x.size), "coordinates"),
+        (_scaled(lambda k, x: jnp.where(k % 2 == 0, 0.1, 1)), "keeps changing"),
+        (_scaled(lambda k, x: jnp.where(k % 977 == 5, 9, 1)), "keeps changing"),
+        (ctopt.from_optax(optax.sign_sgd), "switches"),
+        (ctopt.from_optax(optax.lion), "switches"),
+        (ctopt.nesterov(restart="gradient"), "switches"),
+        # It settles at a step of 1.6, past the limit of its linearization, 1.5.
+        (ctopt.nesterov(0.5, restart="function"), "switches"),
+    ],
+)
+def test_where_eigenvalues_do_not_decide(method, reason):
+    with pytest.raises(ValueError, match=reason):
+        ctopt.max_stable_step(method, [1, 4])
+    with pytest.raises(ValueError, match=reason):
+        ctopt.spectral_radius(method, [1 + 1j], 0.02)
+
+
+def test_leapfrog_on_a_rotation():
+    method = ctopt.Method(ctopt.GradientFlow(), diffrax.LeapfrogMidpoint())
+    assert ctopt.max_stable_step(method, [1j]) == pytest.approx(1, rel=1e-3)

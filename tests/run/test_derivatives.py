@@ -40,7 +40,9 @@ def test_a_hypergradient_after_convergence_and_from_a_warm_start(dtype, toleranc
     best = np.linalg.solve(hessian, x.T @ y / 20)
     exact = -2 * best @ np.linalg.solve(hessian, best)
     for w0 in best, 0 * best:
-        close(slope(np.array(0.1, dtype), w0.astype(dtype)) / exact, 1, tolerance)
+        close(
+            float(slope(np.array(0.1, dtype), w0.astype(dtype))) / exact, 1, tolerance
+        )
 
 
 def test_in_the_times_of_the_rows():

@@ -221,7 +221,7 @@ def test_failures_name_their_cause():
 
 def test_a_loosened_run_says_so():
     path = ctopt.simulate(FLOW, lambda w: abs(w[0]), single(1), 2)
-    close(path.w, 0, 1e-4)
+    close(path.w, 0, 5 * float(path.rtol))
     assert path.ok and "loosened to 1e-04" in path.message and "loosened" in repr(path)
 
 

@@ -101,3 +101,95 @@ def test_under_vmap():
     batch = jax.vmap(run)(jnp.array([0.5, 0.1, 3.0]))
     assert batch.ok.tolist() == [True, True, False]
     assert batch.num_steps[:2].tolist() == [20, 140]
+
+
+def _is_right_or_not_converged(method, f, w0, best, tolerance):
+    result = ctopt.minimize(method, f, np.asarray(w0, "float32"), throw=False)
+    if result.ok:
+        close(result.w / np.asarray(best, "float32"), 1, tolerance)
+    else:
+        assert result.status == "out of steps" and "standardizing" in result.message
+    return result.ok
+
+
+@pytest.mark.parametrize("curvatures", [(1, 1e6), (1, 1e-6), (1e-12, 1), (1, 1e3)])
+@pytest.mark.parametrize("angle", [0, 0.6])
+def test_converged_means_in_every_coordinate(curvatures, angle):
+    if angle and min(curvatures) < 1e-9:
+        curvatures = (1e-4, 1)  # Float32 has no such matrix at an angle.
+    c, s = np.cos(angle), np.sin(angle)
+    turn, weights = np.float32([[c, s], [-s, c]]), np.float32(curvatures)
+    f = lambda w: jnp.sum(weights * (turn @ (w - 1)) ** 2) / 2
+    _is_right_or_not_converged(DESCENT, f, [0, 0], [1, 1], 0.02)
+    fast = ctopt.nesterov(restart="gradient")
+    is_ok = _is_right_or_not_converged(fast, f, [0, 0], [1, 1], 0.02)
+    assert is_ok or max(curvatures) / min(curvatures) > 1e4
+
+
+@pytest.mark.parametrize("method", [DESCENT, ctopt.nesterov(restart="gradient")])
+def test_a_line_through_the_years(method):
+    years = np.arange(1990, 2021, dtype="float32")
+    f = lambda w: jnp.mean((w[0] * years + w[1] - 2 * (years - 1990)) ** 2) / 2
+    _is_right_or_not_converged(method, f, [0, 0], [2, -3980], 0.02)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_many_minimizers_are_no_obstacle(dtype):
+    rng = np.random.default_rng(0)
+    matrix, targets = rng.normal(size=(10, 40)), rng.normal(size=10)
+    f = ctopt.problems.LeastSquares(matrix, targets)
+    result = ctopt.minimize(DESCENT, f, np.zeros(40, dtype))
+    close(result.w, np.linalg.pinv(matrix) @ targets, 1e-3)
+
+
+def test_a_success_lies_in_the_domain():
+    f, method = lambda w: w**2 / 2 - jnp.log(w), ctopt.heavy_ball(0.5)
+    with pytest.raises(RuntimeError, match="left its domain"):
+        ctopt.minimize(method, f, 10.0, 0.9)
+    with pytest.raises(RuntimeError, match="left its domain"):
+        ctopt.iterate(method, f, 10.0, 0.9, 100)
+    close(ctopt.minimize(method, f, 10.0).w, 1, 1e-6)
+
+
+@pytest.mark.parametrize("method", [DESCENT, ctopt.heavy_ball(0.5)])
+def test_curvature_that_falls_on_the_way(method):
+    result = ctopt.minimize(method, jnp.cosh, 10.0)
+    close(result.w, 0, 1e-6)
+    assert result.num_steps < 2000 and result.ts[0] == 0
+
+
+def test_an_objective_with_reverse_mode_only():
+    @jax.custom_vjp
+    def f(w):
+        return curved(w - 1)
+
+    f.defvjp(lambda w: (f(w), w), lambda w, ct: (ct * jax.grad(curved)(w - 1),))
+    on_the_host = lambda w: jax.pure_callback(
+        lambda w: curved_gradient(np.asarray(w) - 1), w, w
+    )
+    for problem in f, ctopt.Operator(on_the_host):
+        close(ctopt.minimize(DESCENT, problem, W0).w, 1, 1e-6)
+
+
+def test_the_estimates_are_counted():
+    f = Counted()
+    assert ctopt.minimize(ctopt.heavy_ball(0.5), f, W0).num_grads == f.take()
+
+
+@pytest.mark.parametrize("size", [1, 600])
+def test_the_minimizer_has_its_implicit_derivative(size):
+    def best(c, step=None):
+        f = lambda w: bowl(w - 1) + c * bowl(w)
+        return ctopt.minimize(DESCENT, f, np.zeros(size), step).w[0]
+
+    close(jax.grad(best)(1.0), -0.25, 1e-6)
+    close(jax.jit(jax.jacfwd(best))(1.0, 0.3), -0.25, 1e-6)
+    close(jax.hessian(best)(1.0, 0.3), 0.25, 1e-6)
+
+
+def test_a_minimizer_among_many_has_no_derivative():
+    best = lambda c: ctopt.minimize(
+        DESCENT, lambda w: (w[0] + 3 * w[1] - c) ** 2, [0, 0]
+    ).w[0]
+    with pytest.raises(Exception, match="Hessian is singular"):
+        jax.grad(best)(1.0)

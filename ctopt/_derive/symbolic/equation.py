@@ -11,7 +11,7 @@ from ..._core.inputs import as_hyperparameter, as_positive
 from ..._core.types import ScalarLike
 from ..._method.method import Method
 from ..equation import Equation
-from ..errors import NotSymbolic, no_ode
+from ..errors import Degenerate, NotSymbolic, no_ode
 from . import expand, scalars
 from .field import Field, as_field
 from .flow import SeriesFlow
@@ -84,6 +84,7 @@ def _find_time_scale(
         f"{', and '.join(degenerate_limits)}, which is degenerate. δ = γ suits a "
         "momentum that stays below 1, and δ = √γ one of 1 − O(√γ). Neither suits a "
         "step that decays with k",
+        Degenerate,
     )
 
 
@@ -125,6 +126,11 @@ class SymbolicEquation(Equation):
         self._recording = recording
         self._series = expand.literal(recording.later, self.root, resolution)
         self._is_reduced = False
+        reads_k = any(weight.has(scalars.k) for weight in recording.later.weights())
+        is_timeless = not any(
+            c.has(t) for (power, _), c in self._series.items() if power == 0
+        )
+        self.loses_schedule = reads_k and is_timeless and not recording.later.memory
         if not self.symbols:
             self.transient()  # Refuses a recurrence that blows up at any step.
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 import jax
 import numpy as np
 import sympy
-from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 from jaxtyping import Array, ArrayLike
 from sympy import Expr
 
@@ -38,6 +38,7 @@ _MOST_DIGITS = 18
 _ROUNDING = 4
 # Only float64 has an ε below this. In float32 too many numbers pass for a root.
 _FINE_EPS = 1e-10
+_ANY_SIZE = 7
 
 
 def _as_square_root(x: float, eps: float) -> Expr | None:
@@ -176,21 +177,54 @@ def _interpret(
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _run_by_tracing(
-    fn: Callable[..., _Result], arguments: Sequence["_Operand | _Gradient"]
-) -> _Result:
-    grad = None
-    # Some SymPy expressions are callable too.
-    if callable(arguments[0]) and not isinstance(arguments[0], sympy.Basic):
-        grad = arguments[0]
-        arguments = arguments[1:]
-        fn = functools.partial(fn, _gradient_marker)
+def _trace_on(
+    fn: Callable[..., _Result], arguments: Sequence[object], vector: ArrayLike
+) -> ClosedJaxpr:
+    is_scalar = lambda x: isinstance(x, sympy.Basic | int | float)
+    stand_ins = [np.float64(1) if is_scalar(x) else vector for x in arguments]
+    try:
+        return jax.make_jaxpr(lambda *x: fn(*x))(*stand_ins)
+    except (IndexError, ValueError) as error:
+        raise NotSymbolic("it depends on the shape of x") from error
+
+
+def _text(traced: ClosedJaxpr) -> list[object]:
+    """Its operations and numbers, whatever the shapes."""
+    steps = [e for e in traced.eqns if e.primitive.name != "convert_element_type"]
+    atoms = [atom for equation in steps for atom in equation.invars]
+    numbers = [float(atom.val) for atom in atoms if isinstance(atom, Literal)]
+    return [*(equation.primitive.name for equation in steps), *numbers]
+
+
+def _traced(
+    fn: Callable[..., _Result], arguments: Sequence[_Operand], is_rule: bool
+) -> ClosedJaxpr:
+    fn = functools.partial(fn, _gradient_marker) if is_rule else fn
     # In float64, so that the function's constants keep their digits.
     with jax.enable_x64(True):
-        traced = jax.make_jaxpr(fn)(*[np.float64(1) for _ in arguments])
+        traced = _trace_on(fn, arguments, vector=np.float64(1))
+        if is_rule and _text(traced) != _text(
+            _trace_on(fn, arguments, np.ones(_ANY_SIZE))
+        ):
+            raise NotSymbolic("it depends on the shape of x")
+    return traced
+
+
+def _check_comparisons(jaxpr: Jaxpr) -> None:
+    """On symbols, `k == 0` is simply false, and the step would be another."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("eq", "ne"):
+            raise NotSymbolic("it compares numbers")
+        for body in jaxprs_in_params(equation.params):
+            _check_comparisons(body)
+
+
+def _run_traced(
+    traced: ClosedJaxpr, arguments: Sequence[_Operand], grad: _Gradient | None
+) -> _Operand:
     constants = [exact(constant) for constant in traced.consts]
     inputs = cast(list[_Operand], [*constants, *arguments])
-    return cast(_Result, _interpret(traced.jaxpr, inputs, grad)[0])
+    return _interpret(traced.jaxpr, inputs, grad)[0]
 
 
 def on_symbols(fn: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -200,9 +234,18 @@ def on_symbols(fn: Callable[..., _Result]) -> Callable[..., _Result]:
     """
 
     def run(*arguments: "_Operand | _Gradient") -> _Result:
+        # Some SymPy expressions are callable too.
+        is_rule = callable(arguments[0]) and not isinstance(arguments[0], sympy.Basic)
+        grad = cast(_Gradient, arguments[0]) if is_rule else None
+        operands = cast(list[_Operand], arguments[is_rule:])
+        try:
+            traced = _traced(fn, operands, is_rule)
+        except (TypeError, AttributeError, sympy.SympifyError):  # It holds a symbol.
+            return fn(*arguments)
+        _check_comparisons(traced.jaxpr)
         try:
             return fn(*arguments)
         except (TypeError, AttributeError):  # JAX has met a symbol.
-            return _run_by_tracing(fn, arguments)
+            return cast(_Result, _run_traced(traced, operands, grad))
 
     return run

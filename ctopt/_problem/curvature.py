@@ -1,0 +1,92 @@
+"""What the Jacobian of a problem's field tells at a point."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
+
+from .._core.compile import compiled
+from .._core.krylov import LinearMap, Vector, arnoldi, krylov_size
+from .._core.linear import linearized, mode_of
+from .._core.tree import full_precision, norm, scatter_like, size_of
+from .._core.types import Params, Scalar
+from .base import AbstractProblem
+
+# Rows and columns are brought to one size in this many rounds, of two products each.
+_BALANCING_ROUNDS = 4
+# A curvature or a slope within this many roundings of zero is noise.
+_ROUNDINGS = 3
+
+
+def _jacobian(problem: AbstractProblem, w: Params) -> LinearMap:
+    flat, unravel = ravel_pytree(w)
+    field = lambda z: ravel_pytree(problem.gradient(unravel(z)))[0]
+    return linearized(field, flat, mode_of(field, flat))
+
+
+@compiled
+def _hessenberg(problem: AbstractProblem, w: Params) -> Float[Array, "size size"]:
+    start = scatter_like(ravel_pytree(w)[0])
+    return arnoldi(_jacobian(problem, w), start).matrix[:-1]
+
+
+def estimate_eigenvalues(problem: AbstractProblem, w: Params) -> np.ndarray:
+    """Up to 24 numbers that span the spectrum, for as many Jacobian-vector products."""
+    matrix = np.nan_to_num(np.asarray(_hessenberg(problem, w), float))
+    eigenvalues = np.linalg.eigvals(matrix).astype(complex)
+    return np.real(eigenvalues) + 0j if problem.is_objective else eigenvalues
+
+
+def _noise(jacobian: LinearMap, flat: Vector) -> Vector:
+    wobble = float(jnp.finfo(flat.dtype).eps) * flat * scatter_like(flat)
+    return jnp.nan_to_num(jacobian(wobble))
+
+
+def rounding_noise(problem: AbstractProblem, w: Params) -> Scalar:
+    """How much the gradient changes when w changes in its last digit."""
+    return norm(_noise(_jacobian(problem, w), ravel_pytree(w)[0]))
+
+
+def _balance(jacobian: LinearMap, like: Vector) -> Vector:
+    """The diagonal D for which the rows of D·J·D are of about one size."""
+
+    def improve(scales: Vector, probes: Float[Array, "2 n"]) -> tuple[Vector, None]:
+        images = jax.lax.map(lambda probe: scales * jacobian(scales * probe), probes)
+        sizes = abs(images).max(axis=0)
+        return scales / jnp.sqrt(jnp.where(sizes > 0, sizes, 1)), None
+
+    probes = scatter_like(jnp.zeros((_BALANCING_ROUNDS, 2, like.size), like.dtype))
+    scales, _ = jax.lax.scan(improve, jnp.ones_like(like), probes)
+    return scales
+
+
+class NewtonStep(NamedTuple):
+    step: Params
+    work: int  # In gradients.
+
+
+def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
+    """About how far a zero of the field lies from w, in each coordinate.
+
+    The system is balanced first, so that small curvatures survive beside large ones.
+    """
+    flat, unravel = ravel_pytree(w)
+    jacobian = _jacobian(problem, w)
+    scales = _balance(jacobian, flat)
+    slope = scales * ravel_pytree(g)[0]
+    basis, matrix = arnoldi(lambda x: scales * jacobian(scales * x), slope)
+
+    left, gains, right = jnp.linalg.svd(matrix, full_matrices=False)
+    shares = norm(slope) * left[0]
+    # Where there is no curvature, a slope is noise, or else leads far away.
+    least = _ROUNDINGS * float(jnp.finfo(flat.dtype).eps) * gains[0]
+    noise = _ROUNDINGS * norm(scales * _noise(jacobian, flat))
+    is_real = (gains > least) | (abs(shares) > noise)
+    gains = jnp.maximum(gains, least)
+    with full_precision():
+        step = scales * (jnp.where(is_real, shares / gains, 0) @ right @ basis[:-1])
+    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 1
+    return NewtonStep(unravel(step), work)

@@ -1,0 +1,51 @@
+"""The derivative of a minimizer, by the implicit function theorem."""
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import cg, gmres
+
+from .._core.errors import enforce
+from .._core.faults import Fault, first_fault
+from .._core.krylov import LinearMap, Vector
+from .._core.tree import full_precision, norm, scatter_like
+from .._core.types import Params
+from .._problem.base import AbstractProblem
+
+_LARGEST_DENSE = 512
+# A solve is trusted if a trial of it leaves less than this share unsolved.
+_UNSOLVED = 1e-2
+
+_NOT_ISOLATED = Fault(
+    "The Hessian is singular at this minimizer, or too ill-conditioned for this dtype, "
+    "so the minimizer has no derivative of its own. Add a penalty, or differentiate "
+    "`iterate`."
+)
+
+
+def _inverse(apply: LinearMap, like: Vector, is_symmetric: bool) -> LinearMap:
+    if like.size <= _LARGEST_DENSE:
+        matrix = jax.vmap(apply, out_axes=1)(jnp.eye(like.size, dtype=like.dtype))
+        return lambda b: jnp.linalg.solve(matrix, b)
+    tolerance = float(jnp.finfo(like.dtype).eps) ** 0.75
+    solve = cg if is_symmetric else gmres
+    return lambda b: solve(apply, b, tol=tolerance, maxiter=like.size)[0]
+
+
+def as_root(problem: AbstractProblem, w: Params, throw: bool) -> Params:
+    """w, which now moves with the problem so that the gradient there stays the same."""
+    flat, unravel = ravel_pytree(w)
+    field = lambda z: ravel_pytree(problem.gradient(unravel(z)))[0]
+
+    def solve(apply: LinearMap, b: Vector) -> Vector:
+        with full_precision():
+            inverse = _inverse(apply, flat, problem.is_objective)
+            trial = scatter_like(flat)
+            has_failed = ~(
+                norm(apply(inverse(trial)) - trial) < _UNSOLVED * norm(trial)
+            )
+            outcome = first_fault([_NOT_ISOLATED.when(has_failed)], jnp.zeros(()))
+            factor = jnp.where(has_failed, jnp.nan, 1).astype(flat.dtype)
+            return enforce(outcome, throw, factor) * inverse(b)
+
+    return unravel(jax.lax.custom_root(field, flat, lambda _, root: root, solve))
