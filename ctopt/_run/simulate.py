@@ -198,13 +198,14 @@ def simulate(
             and `grad`, a run that turns stiff goes on with `Rodas4` or `Chebyshev`.
         rtol: by default 1e-9 in float64 and 1e-5 in float32. The defaults loosen where
             kinks stall the run, and the result's `rtol` tells.
-        atol: by default a tenth of `rtol`, and less for a small problem. Given
-            alone, it tightens `rtol` to match.
+        atol: by default there is none, and errors are held against the path's own
+            scale. Given alone, it tightens `rtol` to match.
         restart: "speed", "gradient" or "function". See the result's `restart_times`.
         save: `save(t, w, v)`, whose results are kept in place of the states.
         until: `until(t, w, v)`. The run stops at the first time that it is negative.
         max_steps: the most steps to try.
-        adjoint: `diffrax.ForwardMode()` for `jvp` and `jacfwd`.
+        adjoint: how Diffrax differentiates. Forward mode through a `jit` needs
+            `diffrax.ForwardMode()`, and `hessian` through one `DirectAdjoint()`.
         progress: whether to show a progress bar.
         throw: whether a failure raises an error. Otherwise it sets `ok`.
 

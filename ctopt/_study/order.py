@@ -202,7 +202,9 @@ def fit_order(
     is_confirmed = is_steady and count >= _SETTLED_POINTS and not is_suspect
     plain_slope = line.slope
     if is_suspect:
-        line = _fit_with_next_term(x, y) or line
+        curved = _fit_with_next_term(x, y) or line
+        # Noise near the floor can pass for a next term, and drag the slope too far.
+        line = min(line, curved, key=lambda line: abs(line.slope - (declared or 0)))
 
     advice = _objection(line, is_steady, declared)
     left_out = usable if advice else usable[: -line.num_points]
