@@ -16,8 +16,9 @@ from jaxtyping import Array, ArrayLike, Float
 from ._core.tree import row
 from ._core.types import Params
 from ._derive.derive import time_between_iterates
+from ._method.linear_model import LATE
 from ._method.method import Method
-from ._method.stability import LATE, ROUNDING, mode_radii
+from ._method.stability import ROUNDING, mode_radii
 from ._run.reading import unshared
 from ._run.trajectory import MethodOptions, Trajectory
 from ._study.compare import Comparison

@@ -96,7 +96,7 @@ class _Untyped:
     array: Array
 
 
-def _as_numbers(x: object) -> np.ndarray:
+def _as_numbers(x: PyTree) -> np.ndarray:
     array = np.asarray(x)
     if array.dtype.kind not in "fiubc":
         raise TypeError(
@@ -105,7 +105,7 @@ def _as_numbers(x: object) -> np.ndarray:
     return array
 
 
-def _is_random_key(x: Array) -> bool:
+def _is_random_key(x: PyTree) -> bool:
     # `jax.random.PRNGKey` makes pairs of unsigned integers.
     return is_key(x) or (x.dtype == "uint32" and x.shape[-1:] == (2,))
 
@@ -119,7 +119,7 @@ def _check_variables(model: Model) -> None:
     found = filter(is_variable, jax.tree.leaves(model, is_leaf=is_variable))
     if others := {type(x).__name__ for x in found if not isinstance(x, nnx.Param)}:
         raise TypeError(
-            f"This Flax model holds variables besides parameters: {sorted(others)}. "
+            f"This Flax model holds more than parameters: {sorted(others)}. "
             "Split it with `graph, w0, rest = nnx.split(model, nnx.Param, ...)`, and "
             "begin the loss with `model = nnx.merge(graph, w, rest, copy=True)`."
         )
@@ -134,7 +134,7 @@ def _mark_numbers(x: PyTree) -> PyTree:
     if isinstance(x, numbers.Number) and not eqx.is_array(x):
         return _Untyped(as_array(x))  # pyright: ignore[reportArgumentType]
     if hasattr(x, "todense"):
-        return as_array(x)
+        return as_array(x)  # pyright: ignore[reportArgumentType]
     if not eqx.is_array(x) and hasattr(x, "__array__"):  # Such as a pandas Series.
         x = _as_numbers(x)
     if eqx.is_array(x) and not (eqx.is_inexact_array(x) or _is_random_key(x)):

@@ -79,7 +79,9 @@ def scan_schedule(move_at: Callable[[Scalar], Vector]) -> tuple[Flag, Scalar]:
     moves = jax.vmap(move_at)(early)
     sizes = abs(moves).max(axis=1)
     late = np.geomspace(_STEPS_SCANNED, _LAST_STEP, _LATE_SAMPLES).round()
-    late_moves = jax.vmap(jax.vmap(move_at))(late[:, None] + np.array([[-0.5, 0, 0.5]]))
+    late_moves = jax.vmap(jax.vmap(move_at))(
+        jnp.asarray(late[:, None] + [-0.5, 0, 0.5])
+    )
     bends = [jnp.diff(moves, 2, axis=0), jnp.diff(late_moves, 2, axis=1)]
     is_abrupt = ~(largest(bends) <= _SHARPEST_BEND * sizes.max())
     return is_abrupt, early[sizes.argmax()]

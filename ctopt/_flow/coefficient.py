@@ -1,7 +1,7 @@
 """Coefficients of flows: numbers, or functions of t."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import equinox as eqx
 import jax
@@ -131,7 +131,7 @@ def damping_and_force(
     return jnp.where(singular, 0, damping), force / (1 + r)
 
 
-def may_switch(coefficient: object) -> bool:
+def may_switch(coefficient: object) -> TypeGuard[Coefficient]:
     return callable(coefficient) and not isinstance(coefficient, PowerLaw)
 
 

@@ -78,8 +78,9 @@ class _Optimizer:
         return jnp.where(h == 0, float(jnp.finfo(h.dtype).tiny) ** 0.25, h)
 
     def _time(self, state: OptaxState, h: Scalar) -> Scalar:
-        is_even = state.elapsed is None
-        elapsed = state.count.astype(h.dtype) * h if is_even else state.elapsed
+        elapsed = state.elapsed
+        if elapsed is None:
+            elapsed = state.count.astype(h.dtype) * h
         return jnp.asarray(self.t0, h.dtype) + elapsed
 
     def _with_memory_of(self, new: MethodState, state: OptaxState) -> OptaxState:

@@ -122,7 +122,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
         if state.stop is not None:
             dense = self.interpolation_cls(t0=t0, t1=t1, **step.dense_info)
-            path = Path(self.setup, self.epoch, state.piece, dense, step.y)
+            path = Path(self.setup, self.epoch, state.piece, dense, t0, t1, step.y)
             stop, turns = find_stop(path, self.restart, self.is_armed, state.stop)
             state = state._replace(stop=stop)
             report = report._replace(

@@ -30,7 +30,7 @@ def restart_signal(setup: Setup, rule: Restart, t: Scalar, y: Y) -> Scalar:
     """Zero at rest, positive once the flow moves, negative when a restart is due."""
     flow, problem = setup.flow, setup.problem
     if rule == "speed":
-        velocity = lambda point: flow.velocity(*point, problem)
+        velocity = lambda point: flow.velocity(point[0], point[1], problem)
         mode = mode_of(velocity, (t, y))
         rates = (jnp.ones_like(t), flow(t, y, problem))
         return dot(velocity((t, y)), linearized(velocity, (t, y), mode)(rates))

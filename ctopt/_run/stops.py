@@ -43,6 +43,8 @@ class Path(eqx.Module):
     epoch: Epoch
     piece: Piece | None
     dense: diffrax.AbstractLocalInterpolation
+    t0: Scalar
+    t1: Scalar
     y1: Y
 
     def state_at(self, elapsed: Scalar) -> Y:
@@ -58,22 +60,21 @@ class Path(eqx.Module):
 
     def until_error(self, y0: Y, error: Y) -> Scalar:
         """A level may lie far below the tolerance, so it needs a control of its own."""
-        t0, t1 = self.dense.t0, self.dense.t1
-        end = self.until(t1, self.y1)  # pyright: ignore[reportArgumentType]
-        size = jnp.maximum(abs(self.until(t0, y0)), abs(end))  # pyright: ignore[reportArgumentType]
+        end = self.until(self.t1, self.y1)
+        size = jnp.maximum(abs(self.until(self.t0, y0)), abs(end))
         return jnp.nan_to_num(
-            abs(end - self.until(t1, subtract(self.y1, error))) / size
-        )  # pyright: ignore[reportArgumentType]
+            abs(end - self.until(self.t1, subtract(self.y1, error))) / size
+        )
 
     def _search(self, watch: Callable[[Scalar], Array], t0: Scalar) -> Crossing:
-        return first_crossing(watch, t0, self.dense.t1, block_size(self.y1))  # pyright: ignore[reportArgumentType]
+        return first_crossing(watch, t0, self.t1, block_size(self.y1))
 
     def search_until(self) -> Crossing:
         def watch(elapsed: Scalar) -> Float[Array, " columns"]:
             y = self.state_at(elapsed)
             return with_margins(lambda apply: self.until(elapsed, y, apply))
 
-        return self._search(watch, self.dense.t0)  # pyright: ignore[reportArgumentType]
+        return self._search(watch, self.t0)
 
     def restart(self, rule: Restart, elapsed: Scalar) -> Scalar:
         y = self.state_at(elapsed)
@@ -81,7 +82,7 @@ class Path(eqx.Module):
 
     def search_restart(self, rule: Restart, is_armed: Flag) -> Crossing:
         # A flow at rest has a signal of zero, and then of noise for an instant.
-        t0 = jnp.where(self.dense.t0 == 0, _PAST_REST * self.dense.t1, self.dense.t0)
+        t0 = jnp.where(self.t0 == 0, _PAST_REST * self.t1, self.t0)
         # A flow that starts uphill must first turn round.
         seeks = is_armed & (self.restart(rule, t0) > 0)
         watch = lambda elapsed: jnp.where(seeks, self.restart(rule, elapsed), 1)[None]

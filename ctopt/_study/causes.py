@@ -20,7 +20,7 @@ def _switches(coefficient: object, t0: float, t1: float) -> bool:
     if not may_switch(coefficient):
         return False
     first, last = jnp.asarray(t0), jnp.asarray(t1)
-    read = switch_reader(lambda t: evaluate(coefficient, t), first, only_jumps=True)  # pyright: ignore[reportArgumentType]
+    read = switch_reader(lambda t: evaluate(coefficient, t), first, only_jumps=True)
     return read is not None and bool(jnp.any(read(first).labels != read(last).labels))
 
 

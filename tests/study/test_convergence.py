@@ -1,5 +1,6 @@
 import diffrax
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -157,3 +158,30 @@ def test_methods_with_one_name_stay_apart():
 def test_bad_input(options, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         ctopt.convergence(EULER, **{"f": bowl, "w0": 1.0, "t1": 1} | options)
+
+
+@pytest.mark.parametrize("flow", [ctopt.GradientFlow(), ctopt.ISHD(1.0, 0.1)])
+@pytest.mark.parametrize("f", [lambda w: jnp.sum(jnp.cosh(w)), curved])
+def test_dopri8_on_a_short_run(flow, f):
+    study = ctopt.convergence(ctopt.Method(flow, diffrax.Dopri8()), f, W0, 1)
+    assert study.order == pytest.approx(8, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    "flow, f, cause",
+    [
+        (ctopt.ISHD(lambda t: 3 / t, 0.1), ctopt.problems.Rosenbrock(b=5), "at t = 0"),
+        (ctopt.ISHD(lambda t: jnp.where(t < 0.7, 0.1, 2)), curved, "jump or a knot"),
+        (ctopt.ISHD(0.5), lambda w: jnp.sum(abs(w)), "kinks"),
+    ],
+)
+def test_the_cause_of_a_low_order(flow, f, cause):
+    study = ctopt.convergence(ctopt.Method(flow, diffrax.Tsit5()), f, [-1, 1.5], 5)
+    assert cause in study.advice and cause in repr(study)
+
+
+def test_the_plain_slope_stands_beside_a_corrected_order():
+    method = ctopt.Method(ctopt.GradientFlow(), diffrax.Tsit5())
+    study = ctopt.convergence(method, curved, W0, 2)
+    assert study.order == pytest.approx(5, abs=0.2) and study.slope > study.order
+    assert f"the plain slope is {study.slope:.2f}" in repr(study)
