@@ -17,6 +17,8 @@ DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
 _JUMPS = (
     *("lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem"),
     *("argmax", "argmin", "sort", "top_k", "select_and_scatter_add"),
+    # These hide an absolute value, a choice or a branch cut, as in w/√(w²).
+    *("sqrt", "rsqrt", "cbrt", "pow", "abs", "atan2", "eigh", "eig", "svd"),
 )
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint", "remat")
 _JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"

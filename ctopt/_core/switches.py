@@ -20,6 +20,8 @@ from .types import Scalar
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _STAIRS = ("floor", "ceil", "round", "sign")
+# A larger operand is a table, in which a choice or a lookup has its own label.
+_MOST_BENDS = 256
 _WAVES = ("sin", "cos", "tan")
 # What these do of note, they do where their operand is near zero.
 _BENDS = (
@@ -72,6 +74,10 @@ def _jumps(
     )
     if name in _STAIRS or is_truncated:
         return [(result, first)]
+    if name == "atan2":
+        return [_by_sign(first)]
+    if name == "tan":
+        return [(jnp.greater_equal(result, 0), first)]
     if name == "rem":
         ratio = jnp.divide(first, last)
         # From the remainder, so that the two change at the same rounding of t.
@@ -128,7 +134,8 @@ def _find(closed: ClosedJaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
             found.extend((x, jnp.zeros_like(x)) for x in counts)
         elif results:
             found.extend(_jumps(equation, values, results[0]))
-            if not only_jumps and is_float_atom(equation.invars[0]):
+            is_small = jnp.size(results[0]) <= _MOST_BENDS
+            if is_small and not only_jumps and is_float_atom(equation.invars[0]):
                 found.extend(_bends(name, operands, time))
         is_same = name == "convert_element_type" and operands[0] is time
         if is_same and results[0].dtype == t.dtype:
@@ -158,4 +165,14 @@ def switch_reader(
         labels, levels = map(jnp.concatenate, columns)
         return Switches(jnp.nan_to_num(jax.lax.stop_gradient(labels)), levels)
 
-    return None if jax.eval_shape(read, t) is None else read  # pyright: ignore[reportReturnType]
+    def with_turns(t: Scalar) -> Switches:
+        """A level may also come near its threshold, or pass it twice, where it turns."""
+        (labels, levels), (_, rates) = jax.jvp(read, (t,), (jnp.ones_like(t),))
+        turns = (rates > 0).astype(t.dtype)
+        return Switches(
+            jnp.append(labels, turns), jnp.append(levels, jnp.zeros_like(turns))
+        )
+
+    if jax.eval_shape(read, t) is None:
+        return None
+    return read if only_jumps else with_turns  # pyright: ignore[reportReturnType]

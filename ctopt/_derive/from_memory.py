@@ -87,9 +87,16 @@ class _LateOptimizer:
         self._optimizer = factory(step)
         is_like_w = lambda x: jax.tree.structure(x) == jax.tree.structure(w)
         state = self._optimizer.init(w)
-        parts, self._layout = jax.tree.flatten(state, is_leaf=is_like_w)
+        found, self._layout = jax.tree.flatten_with_path(state, is_leaf=is_like_w)
+        parts = [part for _, part in found]
         is_float = lambda part: all(map(eqx.is_inexact_array, jax.tree.leaves(part)))
-        self._slots = [i for i, part in enumerate(parts) if is_float(part)]
+        # `optax.inject_hyperparams` keeps numbers in the state that are no memory.
+        is_injected = lambda path: jax.tree_util.GetAttrKey("hyperparams") in path
+        self._slots = [
+            i
+            for i, (path, part) in enumerate(found)
+            if is_float(part) and not is_injected(path)
+        ]
         at_late = lambda x: jnp.asarray(late) if is_counter(x) else x
         state = _at_step(jax.tree.map(at_late, state), k, like=state)
         self._parts = self._layout.flatten_up_to(state)

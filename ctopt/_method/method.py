@@ -128,6 +128,10 @@ class Method(Module):
             self.flow, t0=t, t1=t + step if end is None else end, step=step
         )
 
+    def checked_until(self, t0: Scalar, step: Scalar) -> Scalar:
+        """The `t1` for the flow's checks. A solver that follows jumps needs no slope."""
+        return t0 if self.stepper.follows_jumps else t0 + step
+
     def start(
         self, f: Problem, t0: Scalar, step: Scalar, w: Params, v: Params | None = None
     ) -> MethodState:

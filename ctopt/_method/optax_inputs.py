@@ -108,7 +108,8 @@ class OptaxProblem(AbstractProblem):
         if self._value_fn is None:
             raise TypeError(
                 f"{self._label} evaluates the loss away from the stored parameters, "
-                "so it needs `update(grads, state, params, value_fn=loss)`. Nesterov "
+                "so it needs `update(grads, state, params, value_fn=loss)`, and no "
+                "wrapper that drops that, such as `optax.MultiSteps`. Nesterov "
                 "needs only `grads` with `sequence='lookahead'`."
             )
         model = eqx.combine(cast_like(w, self._like), self._fixed)

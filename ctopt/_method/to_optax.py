@@ -188,6 +188,9 @@ def to_optax(
     elif not callable(step):
         step = as_positive("step", step)
     start = jnp.asarray(t0, float)
-    enforce(first_fault(method.flow.check(start, start, None), start), False, None)
+    with as_optax_needs():
+        first_step = jnp.asarray(step(jnp.int32(0)) if callable(step) else step, float)
+    end = method.checked_until(start, first_step)
+    enforce(first_fault(method.flow.check(start, end, None), start), False, None)
     optimizer = _Optimizer(method, label, step, t0)
     return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)  # pyright: ignore[reportArgumentType]

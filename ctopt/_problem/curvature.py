@@ -19,6 +19,9 @@ from .base import AbstractProblem
 _BALANCING_ROUNDS = 4
 # A curvature or a slope within this many roundings of zero is noise.
 _ROUNDINGS = 3
+# The noise is measured at so many points, so many roundings away.
+_NOISE_SAMPLES = 3
+_WOBBLE = 8
 
 
 def _jacobian(problem: AbstractProblem, w: Params) -> LinearMap:
@@ -40,14 +43,11 @@ def estimate_eigenvalues(problem: AbstractProblem, w: Params) -> np.ndarray:
     return np.real(eigenvalues) + 0j if problem.is_objective else eigenvalues
 
 
-def _noise(jacobian: LinearMap, flat: Vector) -> Vector:
-    wobble = float(jnp.finfo(flat.dtype).eps) * flat * scatter_like(flat)
-    return jnp.nan_to_num(jacobian(wobble))
-
-
 def rounding_noise(problem: AbstractProblem, w: Params) -> Scalar:
     """How much the gradient changes when w changes in its last digit."""
-    return norm(_noise(_jacobian(problem, w), ravel_pytree(w)[0]))
+    flat, _ = ravel_pytree(w)
+    wobble = float(jnp.finfo(flat.dtype).eps) * flat * scatter_like(flat)
+    return norm(jnp.nan_to_num(_jacobian(problem, w)(wobble)))
 
 
 def _balance(jacobian: LinearMap, like: Vector) -> Vector:
@@ -81,12 +81,23 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
 
     left, gains, right = jnp.linalg.svd(matrix, full_matrices=False)
     shares = norm(slope) * left[0]
-    # Where there is no curvature, a slope is noise, or else leads far away.
-    least = _ROUNDINGS * float(jnp.finfo(flat.dtype).eps) * gains[0]
-    noise = _ROUNDINGS * norm(scales * _noise(jacobian, flat))
-    is_real = (gains > least) | (abs(shares) > noise)
-    gains = jnp.maximum(gains, least)
+    eps = float(jnp.finfo(flat.dtype).eps)
+    least = _ROUNDINGS * eps * jnp.maximum(gains[0], 1)
+    is_curved = gains > least
+
+    def flat_change(probe: Vector) -> Scalar:
+        """How much rounding changes the slope where there is no curvature."""
+        nearby = problem.gradient(unravel(flat * (1 + _WOBBLE * eps * probe)))
+        change = scales * ravel_pytree(nearby)[0] - slope
+        curved = left @ jnp.where(is_curved, basis @ change @ left, 0) @ basis
+        return norm(change - curved)
+
     with full_precision():
-        step = scales * (jnp.where(is_real, shares / gains, 0) @ right @ basis[:-1])
-    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 1
+        probes = scatter_like(jnp.zeros((_NOISE_SAMPLES, flat.size), flat.dtype))
+        noise = _ROUNDINGS * jax.lax.map(flat_change, probes).max()
+        # Without curvature, a slope is noise, or else leads far away.
+        is_real = is_curved | (abs(shares) > noise)
+        lengths = jnp.where(is_real, shares / jnp.maximum(gains, least), 0)
+        step = scales * (lengths @ right @ basis[:-1])
+    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + _NOISE_SAMPLES
     return NewtonStep(unravel(step), work)

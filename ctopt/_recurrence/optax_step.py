@@ -34,11 +34,21 @@ class OptaxStep(AbstractOptimizerStep):
     def optax_factory(self) -> OptaxFactory:
         return self.factory
 
+    def _optimizer(self, step: Scalar) -> "optax.GradientTransformation":
+        try:
+            return self.factory(step)
+        except jax.errors.ConcretizationTypeError as error:
+            raise TypeError(
+                "This optimizer needs its step as a plain number, as some of Optax's "
+                "schedules do. Give the schedule a peak of 1, and scale it: "
+                "`lambda step: optax.adam(lambda k: step * schedule(k))`."
+            ) from error
+
     def init(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem
     ) -> SolverState:
         self.check_flow(field_of(terms))
-        return self.factory(terms.contr(t0, t1)).init(y0)
+        return self._optimizer(terms.contr(t0, t1)).init(y0)
 
     def step(
         self,
@@ -50,7 +60,7 @@ class OptaxStep(AbstractOptimizerStep):
         solver_state: SolverState,
         made_jump: FlagLike,
     ) -> Step:
-        optimizer = self.factory(forward_step(terms, t0, t1))
+        optimizer = self._optimizer(forward_step(terms, t0, t1))
         g = combine((-1, terms.vf(t0, y0, args)))
         update = cast(Callable[..., tuple[Y, SolverState]], optimizer.update)
         with as_optax_needs():

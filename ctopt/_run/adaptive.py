@@ -18,6 +18,7 @@ from .._core.tree import (
     bytes_of,
     cast_like,
     is_finite,
+    largest,
     norm,
     repeated,
     valued_at,
@@ -31,7 +32,7 @@ from .._problem.divergence import Baseline
 from .._problem.memo import Memoized
 from .._problem.snapshot import count_gradients
 from .._solver.work import Price, price_of
-from .controller import Control
+from .controller import Control, shortest_step
 from .error_scale import Scales
 from .flow_state import FlowState, LastRestart, Tolerances
 from .pieces import Epoch, Piece
@@ -128,6 +129,7 @@ class Leg(NamedTuple):
     rows: Rows  # From the first that earlier legs did not fill.
     outcome: Outcome
     wants_other_solver: Flag
+    wants_new_epoch: Flag  # Its steps have become too short to add to the time.
     pause: Pause
 
 
@@ -245,6 +247,7 @@ def open_run(
         elapsed=jnp.zeros_like(state.t),
         piece=piece,
         origin=y,
+        first_speed=largest(slope),
         has_crossed_kink=jnp.bool_(False),
         num_rows=jnp.int32(0),
         has_stopped=jnp.bool_(False) if signal is None else ~(signal >= 0),
@@ -269,6 +272,15 @@ def change_solver(plan: FlowPlan, run: Run) -> Run:
         control=flight.control._replace(votes=jnp.zeros_like(state.h)),
     )
     return run._replace(flight=flight)
+
+
+def begin_epoch(plan: FlowPlan, run: Run) -> Run:
+    """Count the time from where the run stands, so that shorter steps add to it."""
+    epoch, piece = _from_now(plan, run.flight.state)
+    elapsed = jnp.zeros_like(run.flight.elapsed)
+    return run._replace(
+        flight=run.flight._replace(epoch=epoch, elapsed=elapsed, piece=piece)
+    )
 
 
 def merge_rows(rows: Rows, first: CountLike, new: Rows) -> Rows:
@@ -422,6 +434,9 @@ def advance(plan: FlowPlan, run: Run, budget: Count | None) -> Leg:
         rows=with_rows_where(segment.rows, has_arrived & is_unfilled, last_row),
         outcome=run.opening.followed_by(ending),
         wants_other_solver=is_paused & wants_other,
+        wants_new_epoch=(segment.result == RESULTS.dt_min_reached)
+        & (flight.elapsed > 0)
+        & (control.h > shortest_step(control.h)),
         pause=Pause(
             is_paused & ~jnp.bool_(wants_other), effort, _fraction(plan, run, flight)
         ),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array, Float
 
-from .._core.tree import valued_at, where, without_derivatives
+from .._core.tree import largest, subtract, valued_at, where, without_derivatives
 from .._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
 from .error_scale import Conditions, Move, Scales, is_rough, measure
@@ -30,6 +30,7 @@ _MOST_FACTOR = 10
 _MOST_FIRST_FACTOR = 100
 _SMALLEST_ERROR = 1e-16
 _SAME_ERROR = 0.1
+_FLAT_START = 1e-2
 # `until` is held to this many times `rtol`: squares such as f double a relative error.
 _SIGNAL_ALLOWANCE = 10
 # The step times a rate of growth is at most this, and less for a tight tolerance.
@@ -127,16 +128,13 @@ def _step_factor(error: Scalar, error_order: ScalarLike, old: Control) -> Scalar
     return jnp.clip(factor, _LEAST_FACTOR, most.astype(factor.dtype))
 
 
+def shortest_step(like: Scalar) -> float:
+    return float(jnp.finfo(like.dtype).tiny) ** 0.5
+
+
 def _instant(t: Scalar) -> Scalar:
     """A span that is hardly more than the rounding of t."""
     return _ROUNDINGS_FROM_END * float(jnp.finfo(t.dtype).eps) * abs(t)
-
-
-def _is_scale_free(error: Scalar, h: Scalar, attempt: Attempt, old: Control) -> Flag:
-    """Whether this is a start such as √t, whose relative error no step cuts."""
-    is_first = jnp.all(old.scales.travel == 0) & (old.last_error > 1)
-    is_same = abs(error / old.last_error - 1) < _SAME_ERROR
-    return is_first & is_same & (h <= _instant(attempt.end))
 
 
 class ErrorControl(AbstractPart):
@@ -146,6 +144,18 @@ class ErrorControl(AbstractPart):
     origin: Y
     tolerances: Tolerances
     is_stiff: bool
+    first_speed: Scalar  # The largest entry of the slope at the origin.
+
+    def _is_scale_free(
+        self, error: Scalar, h: Scalar, attempt: Attempt, old: Control
+    ) -> Flag:
+        """Whether this is a start such as √t, whose relative error no step cuts."""
+        is_first = jnp.all(old.scales.travel == 0) & (old.last_error > 1)
+        is_flat = h * self.first_speed <= _FLAT_START * largest(
+            subtract(attempt.y1, attempt.y0)
+        )
+        is_same = abs(error / old.last_error - 1) < _SAME_ERROR
+        return is_first & is_flat & is_same & (h <= _instant(attempt.end))
 
     def _with_riders(self, error: Scalar, report: Report, slack: Scalar) -> Scalar:
         allowed = slack * jnp.maximum(self.tolerances.rtol, self.tolerances.atol)
@@ -169,7 +179,7 @@ class ErrorControl(AbstractPart):
         error = jnp.where(
             jnp.isnan(error), jnp.inf, jnp.maximum(error, _SMALLEST_ERROR)
         )
-        error = jnp.where(_is_scale_free(error, h, attempt, old), _SAFETY, error)
+        error = jnp.where(self._is_scale_free(error, h, attempt, old), _SAFETY, error)
         keep = error <= 1
 
         next_h = h * _step_factor(error, attempt.error_order, old)
@@ -352,9 +362,8 @@ class Controller(diffrax.AbstractStepSizeController):
         halts |= control.steps >= self.max_steps
         if y_error.stops is not None:
             halts |= keep & (y_error.stops > 0)
-        limits = jnp.finfo(t.dtype)
-        shortest = jnp.maximum(float(limits.eps) * abs(t), float(limits.tiny) ** 0.5)
-        has_collapsed = ~(control.h > shortest)
+        rounding = float(jnp.finfo(t.dtype).eps) * abs(t)
+        has_collapsed = ~(control.h > jnp.maximum(rounding, shortest_step(t)))
         is_early = t < self.end
         result = RESULTS.where(
             is_early & halts, RESULTS.max_steps_reached, RESULTS.successful

@@ -11,7 +11,7 @@ from .._core.faults import Check, Fault, Outcome, first_fault
 from .._core.legs import Pause
 from .._core.loops import update_if
 from .._core.tree import largest, norm, subtract
-from .._core.types import Count, CountLike, Flag, Params, Scalar, Y
+from .._core.types import Count, CountLike, Flag, FlagLike, Params, Scalar, Y
 from .._method.method import Method, MethodState
 from .._problem.curvature import newton_step, rounding_noise
 from .fixed import MethodStart, check_end, start_state, step_work
@@ -37,6 +37,11 @@ _OUT_OF_STEPS = Fault(
     "change the `step` or the method. If the coordinates differ much in scale, rescale "
     "them, as by standardizing features.",
     "out of steps",
+)
+_OVERSHOT = Fault(
+    "The gradient vanished where the objective is higher than at the start, so a step "
+    "has overshot, perhaps onto a plateau. Lower the `step`.",
+    "diverged",
 )
 _STILL_FAR = Fault(
     "After `max_steps` ({k}) the gradient is small, but the objective is so flat in "
@@ -127,6 +132,20 @@ def _tested(plan: DescentPlan, run: Descent, g: Params) -> _Test:
     return update_if(is_small(), with_distance, test)
 
 
+def _has_risen(plan: DescentPlan, state: MethodState, first_y: Y) -> FlagLike:
+    problem = plan.setup.problem
+    if plan.tol is not None or not problem.is_objective:
+        return False
+    assert state.baseline is not None
+    first = state.baseline.badness
+    rounding = _ROUNDINGS * float(jnp.finfo(first.dtype).eps) * abs(first)
+    w = plan.setup.flow.position(state.y)
+    # Close to a minimizer, the objective's own noise can be more than that.
+    travel = largest(subtract(w, plan.setup.flow.position(first_y)))
+    has_left = travel > _WAY_LEFT[travel.dtype.itemsize] * largest(w)
+    return (problem(w).astype(first.dtype) > first + rounding) & has_left
+
+
 def open_descent(
     plan: DescentPlan, start: MethodStart, checks: Sequence[Check]
 ) -> Descent:
@@ -189,6 +208,7 @@ def descend(plan: DescentPlan, run: Descent, limit: Count, budget: Count) -> Des
     checks = [
         diverged.fault.when(diverged.failed | ~jnp.isfinite(test.slope)),
         outside,
+        _OVERSHOT.when(test.has_converged & _has_risen(plan, state, run.first_y)),
         _OUT_OF_STEPS.when(~test.has_converged & (test.slope > test.goal)),
         _STILL_FAR.when(~test.has_converged),
     ]

@@ -27,7 +27,8 @@ from .flow_state import Tolerances
 SHARES_FOLLOWED = (3e-3, 1e-1)
 _SHARE_AT_KINKS = 1e-1
 # A coordinate's own test allows this many times `rtol`.
-_OWN_ALLOWANCE = 10
+_OWN_ALLOWANCE = 3
+_OWN_ALLOWANCE_IF_STIFF = 10
 # One that decays may grow again, so it is followed down to this share of its peak. That
 # costs an explicit solver little, and would cost a stiff one all its long steps.
 _OWN_DEPTH = 1e-16
@@ -151,7 +152,8 @@ def measure(
     part_error = _part_error(parts, travel, h, rtol, least_share.astype(rtol.dtype))
 
     has_atol = tolerances.has_atol
-    own_rtol = jnp.maximum(jnp.minimum(_OWN_ALLOWANCE * rtol, _LOOSEST_OWN_RTOL), rtol)
+    allowance = _OWN_ALLOWANCE_IF_STIFF if is_stiff else _OWN_ALLOWANCE
+    own_rtol = jnp.maximum(jnp.minimum(allowance * rtol, _LOOSEST_OWN_RTOL), rtol)
     own_rtol = jnp.where(has_atol, rtol, own_rtol)
     sizes = _sizes(move.y0, move.y1)
     own = lambda error, floor, size: _ratio(error, floor + own_rtol * size)

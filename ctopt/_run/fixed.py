@@ -117,7 +117,8 @@ def start_state(
     is_counted = spent is not None and _price(setup, method, state) is not None
     baseline = Baseline.at(setup.problem, start.w)
     work = jnp.int32(spent) if is_counted else None
-    checks = setup.check_start(start.w, start.v, baseline, start.t0, start.t0)
+    end = method.checked_until(start.t0, start.step)
+    checks = setup.check_start(start.w, start.v, baseline, start.t0, end)
     state = dataclasses.replace(
         state, work=work, baseline=baseline, has_fired=jnp.bool_(False)
     )

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .._core.compile import Compiler, compiled
+from .._core.equations import inputs_read
 from .._core.faults import Check, Outcome
 from .._core.inputs import as_array
 from .._core.legs import ProgressBar, run_in_legs
@@ -29,6 +30,7 @@ from .adaptive import (
     Leg,
     Run,
     advance,
+    begin_epoch,
     change_solver,
     merge_rows,
     open_run,
@@ -174,6 +176,16 @@ def _first_choice(
     return _explicit(plan, origin, is_whole)
 
 
+def _needs_new_epoch(plan: FlowPlan, last: Leg) -> bool:
+    """A flow that reads the time may have a pole there, which must not be passed."""
+    if not np.asarray(last.wants_new_epoch):
+        return False
+    state = last.run.flight.state
+    field = lambda t, y: plan.setup.flow(t, y, plan.setup.problem)
+    has_steps = last.run.flight.control.steps < plan.max_steps
+    return bool(has_steps) and not inputs_read(field, state.clock, state.y)
+
+
 def _run_switching(
     plan: FlowPlan,
     origin: FlowStart | FlowState,
@@ -187,7 +199,13 @@ def _run_switching(
         plan = plan._replace(patience=patience)
     compiler = Compiler(plan, like)
     last = _run_legs(compiler, compiler.call(open_run, origin, []), None, bar)
-    while plan.patience is not None and np.asarray(last.wants_other_solver):
+    while True:
+        if _needs_new_epoch(plan, last):
+            run = compiler.call(begin_epoch, last.run)
+            last = _run_legs(compiler, run, last.rows, bar)
+            continue
+        if plan.patience is None or not np.asarray(last.wants_other_solver):
+            return last
         if choices[-1].solver.is_stiff:
             choices.append(_explicit(plan, origin, is_whole=False))
         else:
@@ -199,7 +217,6 @@ def _run_switching(
         last = _run_legs(
             compiler, compiler.call(change_solver, last.run), last.rows, bar
         )
-    return last
 
 
 def run_flow(

@@ -17,9 +17,9 @@ _LARGEST_DENSE = 512
 _UNSOLVED = 1e-2
 
 _NOT_ISOLATED = Fault(
-    "The Hessian is singular at this minimizer, or too ill-conditioned for this dtype, "
-    "so the minimizer has no derivative of its own. Add a penalty, or differentiate "
-    "`iterate`."
+    "The Hessian is singular at this minimizer, or nearly so, and no derivative of the "
+    "minimizer can be trusted. Add a penalty, use float64 and a smaller `tol`, or "
+    "differentiate `iterate`."
 )
 
 
@@ -41,9 +41,11 @@ def as_root(problem: AbstractProblem, w: Params, throw: bool) -> Params:
         with full_precision():
             inverse = _inverse(apply, flat, problem.is_objective)
             trial = scatter_like(flat)
-            has_failed = ~(
-                norm(apply(inverse(trial)) - trial) < _UNSOLVED * norm(trial)
+            # With the Hessian one Newton step on, since w is not quite the minimizer.
+            _, closer = jax.jvp(
+                field, (flat - inverse(field(flat)),), (inverse(trial),)
             )
+            has_failed = ~(norm(closer - trial) < _UNSOLVED * norm(trial))
             outcome = first_fault([_NOT_ISOLATED.when(has_failed)], jnp.zeros(()))
             factor = jnp.where(has_failed, jnp.nan, 1).astype(flat.dtype)
             return enforce(outcome, throw, factor) * inverse(b)

@@ -29,7 +29,7 @@ from .descent import (
 from .fixed import MethodStart
 from .implicit import as_root
 from .iterate import check_step, define_method_run
-from .safe_step import stable_limit
+from .safe_step import overshot, stable_limit
 from .trajectory import MethodOptions, Trajectory, conclude
 
 # A chosen step is held against the curvature after this many steps, and twice that, …
@@ -73,6 +73,13 @@ class _StepSearch:
         self.extra_work += work
         return limit
 
+    def _overshot(self, run: Descent) -> bool:
+        setup, state = self.plan.setup, run.state
+        w = setup.flow.position(state.y)
+        has_overshot, work = overshot(setup.problem, self.start.w, w, float(state.step))
+        self.extra_work += work
+        return has_overshot
+
     def _with_step(self, run: Descent | None, step: float) -> Descent:
         """The run, or else the start, about to go on at another step."""
         new = as_scalar("step", step, self.start.step.dtype)
@@ -99,7 +106,7 @@ class _StepSearch:
             last = _run_to(self._compiler, run, limit, self.bar)
             run = last.run
             status = _status(last)
-            if status == "diverged":
+            if status == "diverged" or (status == "converged" and self._overshot(run)):
                 stable = step
             elif status == "out of steps" and limit < max_steps:
                 stable = self._stable_limit(self.plan.setup.flow.position(run.state.y))

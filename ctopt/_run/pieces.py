@@ -17,7 +17,7 @@ _MOST_ROUNDS = 16
 class Epoch(NamedTuple):
     """The instant from which steps count the time, so a late start loses no digits.
 
-    It is the start of the call, or the last restart.
+    It is the start of the call, the last restart, or where steps became very short.
     """
 
     t: Scalar

@@ -1,11 +1,12 @@
 """The longest step that a method can take from a point of a real problem."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._core.compile import compiled
 from .._core.tree import combine, dtype_of, norm, subtract
-from .._core.types import Params, Scalar
+from .._core.types import Flag, Params, Scalar
 from .._method.method import Method
 from .._method.stability import linear_limit
 from .._problem.curvature import estimate_eigenvalues
@@ -19,6 +20,11 @@ _SMALLEST_EIGENVALUE = 1e-4
 # The step, times the curvature, of a method that is stable at every step.
 _LONG_STEP = 200
 _GRADIENTS_A_SECANT = 2
+
+# An end is on a plateau if the step times its curvature is below this.
+_FLAT = 1e-3
+_SHARES_OF_WAY = np.geomspace(1e-8, 1, 200)
+_CLEARLY = 1e-2
 
 
 @compiled
@@ -65,3 +71,24 @@ def stable_limit(
             "use `ctopt.optimistic()` or `ctopt.extragradient()`."
         )
     return limit if limit < np.inf else _LONG_STEP / abs(eigenvalues).max(), work
+
+
+@compiled
+def _has_lower_point(problem: ProblemSnapshot, start: Params, end: Params) -> Flag:
+    """Whether the objective is clearly lower somewhere on the line between the two."""
+    first, last = problem(start), problem(end)
+    way = subtract(end, start)
+    shares = jnp.asarray(_SHARES_OF_WAY, dtype_of(start))
+    values = jax.lax.map(lambda s: problem(combine((1, start), (s, way))), shares)
+    return jnp.nanmin(values) < last - _CLEARLY * (abs(first - last) + abs(last))
+
+
+def overshot(
+    problem: ProblemSnapshot, start: Params, end: Params, step: float
+) -> tuple[bool, int]:
+    """Whether a run flew past a valley onto a plateau, and the gradients that tell."""
+    if not problem.is_objective:
+        return False, 0
+    eigenvalues = estimate_eigenvalues(problem, end)
+    is_flat = step * abs(eigenvalues).max() < _FLAT
+    return bool(is_flat and _has_lower_point(problem, start, end)), len(eigenvalues)

@@ -103,6 +103,7 @@ class Flight(NamedTuple):
     elapsed: Scalar
     piece: Piece | None  # If the coefficients have switches.
     origin: Y  # The state at which the call began.
+    first_speed: Scalar
     num_rows: Count  # Those that are filled.
     has_stopped: Flag  # By `until`.
     is_stop_unclear: Flag
@@ -132,7 +133,9 @@ def blank_row(plan: FlowPlan, state: FlowState) -> Row:
 def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPart:
     tolerances = flight.state.tolerances
     is_stiff = plan.stepper(flight.state).is_stiff
-    part = ErrorControl(plan.setup.flow, flight.origin, tolerances, is_stiff)
+    part = ErrorControl(
+        plan.setup.flow, flight.origin, tolerances, is_stiff, flight.first_speed
+    )
     part = LoosenAtKinks(FollowGrowth(part, tolerances.rtol), tolerances)
     if plan.setup.until is not None or plan.restart is not None:
         part = FollowSignal(part)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.linear import linearized, mode_of
 from .._core.tree import largest, scatter_like, where, zeros_like
-from .._core.types import Scalar, Y
+from .._core.types import Params, Scalar, Y
 from .._flow.base import AbstractFlow, parts_of
 from .._problem.base import Problem
 from .._problem.objective import gradient
@@ -24,10 +24,13 @@ from .error_scale import SHARES_FOLLOWED
 # The flow and the problem.
 Field = tuple[AbstractFlow, Problem]
 
+_OWN_ALLOWANCE = 3
+
 
 class Tangent(NamedTuple):
     y: Y
     peaks: Float[Array, " parts"]
+    own_peaks: Params  # Of each coordinate of the position.
 
 
 def _direction(tree: PyTree[Array]) -> PyTree[Array]:
@@ -78,7 +81,8 @@ def first_tangent(field: Field, varied: PyTree[bool], clock: Scalar, y: Y) -> Ta
         # Where α ~ r/t, the neighbouring paths start at rest too.
         resting = _along(at_rest, field, varied, y, direction)
         direction = where(flow.is_singular(clock), resting, direction)
-    return Tangent(direction, peaks=part_sizes(flow, direction))
+    own_peaks = jax.tree.map(abs, parts_of(flow, direction)[0])
+    return Tangent(direction, part_sizes(flow, direction), own_peaks)
 
 
 def step_tangent(
@@ -98,4 +102,10 @@ def step_tangent(
     peaks = jnp.maximum(old.peaks, sizes)
     shares = jnp.array(SHARES_FOLLOWED[: len(sizes)], sizes.dtype)
     relative = part_sizes(flow, error) / (sizes + shares * peaks)
-    return old._replace(y=y, peaks=peaks), relative.max()
+    # A parameter with a huge effect on one coordinate must not hide the others.
+    (w, *_), (w_error, *_) = parts_of(flow, y), parts_of(flow, error)
+    own_peaks = jax.tree.map(
+        lambda peak, x: jnp.maximum(peak, abs(x)), old.own_peaks, w
+    )
+    own = largest(jax.tree.map(jnp.divide, w_error, own_peaks)) / _OWN_ALLOWANCE
+    return Tangent(y, peaks, own_peaks), jnp.maximum(relative.max(), own)

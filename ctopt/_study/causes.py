@@ -13,7 +13,7 @@ _SINGULAR = (
     "above 0."
 )
 _SWITCHES = "A coefficient has a jump or a knot before `t1`, which caps the order."
-_KINKS = "The objective has kinks, and a path that crosses one caps the order."
+_KINKS = "The objective can have kinks, and a path that crosses one caps the order."
 
 
 def _switches(coefficient: object, t0: float, t1: float) -> bool:

@@ -48,6 +48,7 @@ def test_cosine_decay_on_a_bowl():
     "optimizer",
     [
         lambda step: optax.sgd(cosine(step), 0.5),
+        lambda step: optax.inject_hyperparams(optax.sgd)(step, momentum=cosine(0.5)),
         lambda step: optax.adam(cosine(step), 0.5, 0.8, eps_root=0.1),
     ],
 )
@@ -92,6 +93,17 @@ def drop(step):
         ),
         (ctopt.from_optax(gated_trace), "jumps|with the gradient"),
         (ctopt.rule(doubled_if_steep), "jumps"),
+        (ctopt.heavy_ball(lambda k, _: 0.9 - 0.4 * jnp.exp(-k / 1000)), "many steps"),
+        (ctopt.heavy_ball(lambda k, _: 0.9 * k / (k + 1000)), "many steps"),
+        (ctopt.nesterov(lambda k, _: k / (k + 1000)), "many steps"),
+        (
+            ctopt.from_optax(
+                lambda step: optax.sgd(
+                    optax.warmup_cosine_decay_schedule(0, step, 9, 99)
+                )
+            ),
+            "plain number",
+        ),
     ],
 )
 def test_refusals(method, reason):

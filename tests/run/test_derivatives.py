@@ -86,3 +86,18 @@ def test_across_a_bend_of_the_gradient(dtype, tolerance):
 def test_a_second_derivative():
     end = lambda c: ctopt.simulate(FLOW, lambda w: c * bowl(w), 1.0, 2, ts=[2]).w
     close(jax.hessian(end)(1.0), 4 * np.exp(-2), 1e-7)
+
+
+def test_beside_a_parameter_in_other_units():
+    def end(p):
+        f = lambda w: (w[0] - 1e6 * p[0]) ** 2 / 200 + 50 * (w[1] - p[1]) ** 2
+        return ctopt.simulate(ctopt.ISHD(0.1), f, jnp.zeros_like(p), 10, ts=[10]).w[1]
+
+    exact = 1 - expm(10 * np.array([[0, 1], [-100, -0.1]]))[0, 0]
+    close(jax.grad(end)(np.zeros(2, "float32"))[1], exact, 1e-3)
+
+
+def test_across_the_kink_of_a_norm():
+    end = lambda w0: ctopt.simulate(ctopt.ISHD(0.0), jnp.linalg.norm, w0, 3).w[0]
+    with pytest.raises(ValueError, match="crosses a kink"):
+        jax.grad(end)(np.ones(1, "float32"))

@@ -211,10 +211,57 @@ def test_robertsons_reactions_at_a_loose_tolerance():
     close(path.w / exact.y[:, -1], 1, 1e-3)
 
 
+def test_a_turn_that_is_faster_than_the_rounding_of_t():
+    rates = lambda w: [w[1], 1000 * (1 - w[0] ** 2) * w[1] - w[0]]
+    field = ctopt.Operator(lambda w: -jnp.stack(rates(w)))
+    exact = solve_ivp(
+        lambda t, w: rates(w), (0, 3000), [2, 0], "LSODA", rtol=1e-9, atol=1e-12
+    )
+    close(ctopt.simulate(FLOW, field, single(2, 0), 3000).w[0], exact.y[0, -1], 2e-3)
+    deep = lambda w: (jnp.prod(w) - 1) ** 2 / 2
+    close(ctopt.simulate(FLOW, deep, np.full(6, 1e-2, "float32"), 1e8).w, 1, 1e-3)
+
+
+def test_a_long_run_whose_gradient_underflows():
+    path = ctopt.simulate(FLOW, lambda w: jnp.exp(-w[0]), single(0), 1e7)
+    close(path.w, np.log1p(1e7), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "flow, t1, expected",
+    [
+        (
+            ctopt.ISHD(0.2, lambda t: 1 + 0.3 * jnp.arctan2(jnp.sin(t), jnp.cos(t))),
+            5,
+            -0.0616,
+        ),
+        (ctopt.ISHD(0.2, lambda t: 1 + 0.5 * jnp.arctan(jnp.tan(t))), 5, -0.0988),
+        (ctopt.ISHD(0.2, lambda t: 1 / (1 + jnp.exp(-50 * (t - 2)))), 5, -0.09505),
+        (
+            ctopt.ISHD(1.0, gamma=lambda t: 10 * jnp.exp(-500 * (t * t - 14 * t + 49))),
+            30,
+            0.2182,
+        ),
+    ],
+    ids=["angle", "sawtooth", "overflow", "expanded square"],
+)
+def test_features_that_are_written_in_other_ways(flow, t1, expected):
+    close(ctopt.simulate(flow, bowl, single(1), t1).w, expected, 1e-3)
+
+
+def test_fixed_steps_that_need_an_infinite_slope_of_beta():
+    flow = ctopt.ISHD(0.2, jnp.sqrt)
+    with pytest.raises(ValueError, match="infinite slope"):
+        ctopt.iterate(ctopt.Method(flow, diffrax.Heun()), bowl, 1.0, 1e-3, 5000)
+    run = ctopt.iterate(
+        ctopt.Method(flow, ctopt.ConformalLeapfrog()), bowl, 1.0, 1e-3, 5000
+    )
+    close(run.w, -0.01415, 1e-4)
+
+
 def test_failures_name_their_cause():
-    van_der_pol = lambda w: -jnp.stack([w[1], 1000 * (1 - w[0] ** 2) * w[1] - w[0]])
     with pytest.raises(RuntimeError, match="faster than this dtype can time"):
-        ctopt.simulate(FLOW, ctopt.Operator(van_der_pol), single(2, 0), 3000)
+        ctopt.simulate(Clocked(lambda t: jnp.tan(t) ** 2), bowl, single(0), 2)
     with pytest.raises(ValueError, match="The flow is singular at t0 = 0"):
         ctopt.simulate(Clocked(lambda t: 3 / t), bowl, 1.0, 1)
 

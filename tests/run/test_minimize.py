@@ -193,3 +193,46 @@ def test_a_minimizer_among_many_has_no_derivative():
     ).w[0]
     with pytest.raises(Exception, match="Hessian is singular"):
         jax.grad(best)(1.0)
+
+
+@pytest.mark.parametrize(
+    "f, w0, best",
+    [
+        (lambda w: 1 - jnp.exp(-((w - 3) ** 2)), 0, 3),
+        (lambda w: (jax.nn.sigmoid(w) - 0.3) ** 2, 8, np.log(3 / 7)),
+        (lambda w: (jnp.tanh(w) - 0.3) ** 2, 4, np.arctanh(0.3)),
+    ],
+)
+def test_a_plateau_is_no_minimizer(f, w0, best):
+    close(ctopt.minimize(DESCENT, f, np.float32(w0)).w, best, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "f, best",
+    [
+        (lambda w: 1e6 * (w[0] - 1) ** 2 + optax.huber_loss(w[1] - 50), [1, 50]),
+        (lambda w: (w[0] + w[1] - 2) ** 2 + 1e-7 * (w[0] - w[1] - 4) ** 2, [3, -1]),
+    ],
+)
+def test_a_slope_without_curvature(f, best):
+    for method in DESCENT, ctopt.heavy_ball(0.9):
+        _is_right_or_not_converged(method, f, [0, 0], best, 0.02)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_collinear_features_with_residuals(dtype):
+    rng = np.random.default_rng(1)
+    matrix, targets = (
+        rng.normal(size=(50, 3)) @ rng.normal(size=(3, 6)),
+        rng.normal(size=50),
+    )
+    result = ctopt.minimize(
+        DESCENT, ctopt.problems.LeastSquares(matrix, targets), np.zeros(6, dtype)
+    )
+    close(result.w, np.linalg.pinv(matrix) @ targets, 1e-3)
+
+
+def test_a_nearly_degenerate_minimizer_has_no_derivative():
+    best = lambda p: ctopt.minimize(DESCENT, lambda w: w**4 - p * w, np.float32(1)).w
+    with pytest.raises(Exception, match="Hessian is singular"):
+        jax.grad(best)(np.float32(4e-6))

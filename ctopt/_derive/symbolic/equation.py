@@ -44,6 +44,11 @@ _LEADING_POWER = 2
 # More equations than one study or notebook goes back to.
 _CACHED_EQUATIONS = 64
 
+_SLOW_SCHEDULE = (
+    "a coefficient changes over many steps, which the limit of short steps would "
+    "squeeze into t = 0. Write its schedule in the time, as a function of `k * step`"
+)
+
 
 class _TimeScale(NamedTuple):
     root: int  # step = δ^root
@@ -133,6 +138,8 @@ class SymbolicEquation(Equation):
         self.loses_schedule = reads_k and is_timeless and not recording.later.memory
         if not self.symbols:
             self.transient()  # Refuses a recurrence that blows up at any step.
+            if any(map(scalars.settles_slowly, recording.later.weights())):
+                raise no_ode(label, _SLOW_SCHEDULE, Degenerate)
 
     @property
     def symbols(self) -> set[sympy.Symbol]:

@@ -40,6 +40,13 @@ _ROUNDING = 4
 _FINE_EPS = 1e-10
 _ANY_SIZE = 7
 
+# A schedule in k is read at these counts, and may lose the effect of so many steps.
+_COUNTS = (30, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7)
+_LATE = 1e10
+_STEPS_LOST = 2
+_VANISHING_STEP = 1e-80
+_DIGITS = 40
+
 
 def _as_square_root(x: float, eps: float) -> Expr | None:
     """x as the root of a plain fraction, if it is within rounding of one."""
@@ -73,6 +80,22 @@ def exact(x: Factor) -> Expr:
         return sympy.Integer(int(number))
     eps = float(np.finfo(number.dtype).eps)
     return _as_square_root(float(number), eps) or _as_fraction(float(number), eps)
+
+
+def settles_slowly(weight: Expr) -> bool:
+    """Whether, in its first dozens of steps, it is still far from its form a + b/k."""
+    if not weight.has(k):
+        return False
+
+    def at(count: float) -> Expr:
+        numbers = {k: count, step: _VANISHING_STEP}
+        return weight.xreplace({x: sympy.Float(n, _DIGITS) for x, n in numbers.items()})
+
+    values = {count: at(count) for count in (*_COUNTS, _LATE)}
+    limit = at(_LATE**2)
+    size = max(map(abs, values.values())) or 1
+    *tails, last = [abs(count * (x - limit) / size) for count, x in values.items()]
+    return any(abs(tail - last) > max(_STEPS_LOST, last / 2) for tail in tails)
 
 
 def _polynomial_series(polynomial: Expr) -> ScalarSeries[Expr]:
