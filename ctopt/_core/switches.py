@@ -166,7 +166,7 @@ def switch_reader(
         return Switches(jnp.nan_to_num(jax.lax.stop_gradient(labels)), levels)
 
     def with_turns(t: Scalar) -> Switches:
-        """A level may also come near its threshold, or pass it twice, where it turns."""
+        """Where a level turns, it may come near its threshold or pass it twice."""
         (labels, levels), (_, rates) = jax.jvp(read, (t,), (jnp.ones_like(t),))
         turns = (rates > 0).astype(t.dtype)
         return Switches(

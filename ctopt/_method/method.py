@@ -129,7 +129,7 @@ class Method(Module):
         )
 
     def checked_until(self, t0: Scalar, step: Scalar) -> Scalar:
-        """The `t1` for the flow's checks. A solver that follows jumps needs no slope."""
+        """The `t1` of the flow's checks. One that follows jumps needs no slope of β."""
         return t0 if self.stepper.follows_jumps else t0 + step
 
     def start(
