@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._core.equations import inputs_read
@@ -50,6 +51,7 @@ _NUDGE = 1e-7
 _SMOOTH = 1e-11
 _SHRINKING = 1e-6
 _PROPORTIONAL = 1e-4
+_SIZES = np.geomspace(1e-12, 1e12, 500)
 
 
 def _with(moments: _Moments, index: int, moment: PyTree[Array]) -> _Moments:
@@ -86,7 +88,8 @@ class _LateOptimizer:
         self._sweeps = sweeps  # One will do unless a moment is fed by a later one.
         self._optimizer = factory(step)
         is_like_w = lambda x: jax.tree.structure(x) == jax.tree.structure(w)
-        state = self._optimizer.init(w)
+        with as_optax_needs():
+            state = self._optimizer.init(w)
         found, self._layout = jax.tree.flatten_with_path(state, is_leaf=is_like_w)
         parts = [part for _, part in found]
         is_float = lambda part: all(map(eqx.is_inexact_array, jax.tree.leaves(part)))
@@ -195,6 +198,13 @@ def _gap(a: PyTree[Array], b: PyTree[Array]) -> Scalar:
     return largest([jnp.zeros(()), subtract(a, b)])
 
 
+def _settles(model: _LateOptimizer, g: Array, w: Array) -> Flag:
+    """Whether the moments that it takes for settled stay as they are."""
+    _, moments = model.settle(g, w)
+    drift = _gap(model.update(g, moments, w)[1], moments)
+    return drift <= _SETTLED * largest([g, moments])
+
+
 def _try_out(
     factory: OptaxFactory, step: Scalar, g: Array, w: Array, k: Scalar, settled: Array
 ) -> _Trial:
@@ -214,7 +224,8 @@ def _try_out(
         length = _TRIAL_PER_TRANSIENT * trial.transient + _LEAST_TRIAL
         return trial.k < jnp.minimum(length, _LONGEST_MEMORY)
 
-    start = _Trial(jnp.int32(0), optimizer.init(w), jnp.ones(()), jnp.int32(0))
+    with as_optax_needs():
+        start = _Trial(jnp.int32(0), optimizer.init(w), jnp.ones(()), jnp.int32(0))
     return jax.lax.while_loop(is_early, advance, start)
 
 
@@ -242,7 +253,6 @@ def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:
     model = _LateOptimizer(factory, step, w, sweeps, k)
     settled, moments = model.settle(g, w)
     trial = _try_out(factory, step, g, w, k, settled)
-    drift = _gap(model.update(g, moments, w)[1], moments)
 
     # At a kink the two one-sided slopes differ.
     nudged = lambda size: model.update(g, combine((1 + size, moments)), w)
@@ -251,15 +261,19 @@ def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:
     late_update = lambda late: _LateOptimizer(factory, step, w, sweeps, k, late).update(
         g, moments, w
     )
-    is_average = not inputs_read(model.decays, model.anywhere)
-    is_settled = drift <= _SETTLED * largest([g, moments])
+    is_settled = _settles(model, g, w)
+    if inputs_read(model.decays, model.anywhere):  # Then one gradient shows too little.
+        at_size = lambda size: (
+            _settles(model, size * g, w) & _settles(model, g, size * w)
+        )
+        is_settled &= jax.vmap(at_size)(jnp.asarray(_SIZES)).all()
 
     velocity = lambda h: _LateOptimizer(factory, h, w, sweeps, k).settle(g, w)[0] / h
     coarse = velocity(_SHRINKING * step)
     fine = velocity(_SHRINKING * step / 10)
     return _Findings(
         transient=trial.transient,
-        fades=(trial.miss < _FORGOTTEN) & is_settled & is_average,
+        fades=(trial.miss < _FORGOTTEN) & is_settled,
         is_abrupt=is_abrupt | _switches_late(late_update, trial.k),
         jumps=jumps(lambda g, w: model.settle(g, w)[0], g, w),
         is_smooth=kink <= _SMOOTH * largest([g, moments, settled]),

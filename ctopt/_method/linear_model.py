@@ -129,7 +129,8 @@ def _keeps_switching(method: Method, k: Scalar) -> Flag:
 
     def step_at(k: Scalar, y: Y) -> Y:
         late = dataclasses.replace(with_real_count(state, k), t0=k * step, y=y)
-        return method.advance(f, late).y
+        with jax.numpy_dtype_promotion("standard"):  # Its counters are floats here.
+            return method.advance(f, late).y
 
     read = switch_reader(step_at, k, state.y)
     if read is None:

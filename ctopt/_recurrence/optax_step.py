@@ -48,7 +48,8 @@ class OptaxStep(AbstractOptimizerStep):
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem
     ) -> SolverState:
         self.check_flow(field_of(terms))
-        return self._optimizer(terms.contr(t0, t1)).init(y0)
+        with as_optax_needs():
+            return self._optimizer(terms.contr(t0, t1)).init(y0)
 
     def step(
         self,

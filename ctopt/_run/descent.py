@@ -16,6 +16,7 @@ from .._method.method import Method, MethodState
 from .._problem.curvature import newton_step, rounding_noise
 from .fixed import MethodStart, check_end, start_state, step_work
 from .progress import BarState, progress_meter
+from .safe_step import has_risen
 from .setup import Setup
 
 _CHECK_EVERY = 10
@@ -132,18 +133,11 @@ def _tested(plan: DescentPlan, run: Descent, g: Params) -> _Test:
     return update_if(is_small(), with_distance, test)
 
 
-def _has_risen(plan: DescentPlan, state: MethodState, first_y: Y) -> FlagLike:
-    problem = plan.setup.problem
+def _has_risen(plan: DescentPlan, run: Descent) -> FlagLike:
+    problem, flow = plan.setup.problem, plan.setup.flow
     if plan.tol is not None or not problem.is_objective:
         return False
-    assert state.baseline is not None
-    first = state.baseline.badness
-    rounding = _ROUNDINGS * float(jnp.finfo(first.dtype).eps) * abs(first)
-    w = plan.setup.flow.position(state.y)
-    # Close to a minimizer, the objective's own noise can be more than that.
-    travel = largest(subtract(w, plan.setup.flow.position(first_y)))
-    has_left = travel > _WAY_LEFT[travel.dtype.itemsize] * largest(w)
-    return (problem(w).astype(first.dtype) > first + rounding) & has_left
+    return has_risen(problem, flow.position(run.first_y), flow.position(run.state.y))
 
 
 def open_descent(
@@ -208,7 +202,7 @@ def descend(plan: DescentPlan, run: Descent, limit: Count, budget: Count) -> Des
     checks = [
         diverged.fault.when(diverged.failed | ~jnp.isfinite(test.slope)),
         outside,
-        _OVERSHOT.when(test.has_converged & _has_risen(plan, state, run.first_y)),
+        _OVERSHOT.when(test.has_converged & _has_risen(plan, run)),
         _OUT_OF_STEPS.when(~test.has_converged & (test.slope > test.goal)),
         _STILL_FAR.when(~test.has_converged),
     ]

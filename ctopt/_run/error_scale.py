@@ -36,6 +36,8 @@ _OWN_DEPTH_IF_STIFF = 1e-2
 _LOOSEST_OWN_RTOL = 1e-2
 # The share of the position's relative rounding that the velocity is allowed.
 _BLUR_SHARE = 0.3
+# At rest ẇ = u − β∇f is noise, of so many roundings of u. By bytes per number.
+_CANCELLATION = {4: 8, 8: 256}
 # A coordinate whose error proves to be noise is then allowed this many times that.
 _ABOVE_NOISE = 30
 
@@ -124,7 +126,12 @@ def _part_error(
     if len(parts) == 2:
         # The rounding of each of the two limits the accuracy of the other.
         blur = jnp.where(travel[0] > 0, eps * sizes[0] / travel[0], 1)
-        rounding += jnp.stack([eps * h * sizes[1], _BLUR_SHARE * blur * travel[1]])
+        rounding += jnp.stack(
+            [
+                _CANCELLATION[rtol.dtype.itemsize] * eps * h * sizes[1],
+                _BLUR_SHARE * blur * travel[1],
+            ]
+        )
     errors = jnp.stack([_visible_error(part, eps) for part in parts])
     return _ratio(errors, rtol * scales + rounding).max()
 

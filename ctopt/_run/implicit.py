@@ -28,8 +28,9 @@ def _inverse(apply: LinearMap, like: Vector, is_symmetric: bool) -> LinearMap:
         matrix = jax.vmap(apply, out_axes=1)(jnp.eye(like.size, dtype=like.dtype))
         return lambda b: jnp.linalg.solve(matrix, b)
     tolerance = float(jnp.finfo(like.dtype).eps) ** 0.75
-    solve = cg if is_symmetric else gmres
-    return lambda b: solve(apply, b, tol=tolerance, maxiter=like.size)[0]
+    iterate = cg if is_symmetric else gmres
+    solve = lambda apply, b: iterate(apply, b, tol=tolerance, maxiter=like.size)[0]
+    return lambda b: jax.lax.custom_linear_solve(apply, b, solve, solve)
 
 
 def as_root(problem: AbstractProblem, w: Params, throw: bool) -> Params:

@@ -37,7 +37,9 @@ _FIRST_REVIEW = 100
 _SHARE_OF_LIMIT = 0.9
 # It is lengthened once the curvature has fallen by this factor.
 _WORTH_LENGTHENING = 8
+_AFTER_OVERSHOOTING = 2
 _MOST_RETRIES = 30
+_KEEPS_OVERSHOOTING = "Each step that was tried flew past a valley. Give a `step`."
 
 
 def _run_to(
@@ -73,12 +75,18 @@ class _StepSearch:
         self.extra_work += work
         return limit
 
-    def _overshot(self, run: Descent) -> bool:
-        setup, state = self.plan.setup, run.state
-        w = setup.flow.position(state.y)
-        has_overshot, work = overshot(setup.problem, self.start.w, w, float(state.step))
+    def _review(self, last: DescentLeg, step: float, may_go_on: bool) -> float | None:
+        """The limit on the step, as the run now shows it, or None if it is over."""
+        setup = self.plan.setup
+        w = setup.flow.position(last.run.state.y)
+        status = _status(last)
+        has_overshot, work = overshot(setup.problem, self.start.w, w, step)
         self.extra_work += work
-        return has_overshot
+        if has_overshot:
+            return step / _AFTER_OVERSHOOTING
+        if status == "diverged":
+            return step
+        return self._stable_limit(w) if status == "out of steps" and may_go_on else None
 
     def _with_step(self, run: Descent | None, step: float) -> Descent:
         """The run, or else the start, about to go on at another step."""
@@ -96,33 +104,30 @@ class _StepSearch:
         ):  # The input is bad, or is already a solution.
             return last
         self.extra_work += int(last.run.state.work or 0)
-        step = self._stable_limit(self.start.w) / 2
+        step = first_step = self._stable_limit(self.start.w) / 2
         longest = np.inf
         retries = 0
-        fallback = None  # Where the step was last lengthened, if it was.
         run = self._with_step(None, step)
         while True:
             limit = min(max(_FIRST_REVIEW, 2 * int(run.state.k)), max_steps)
             last = _run_to(self._compiler, run, limit, self.bar)
             run = last.run
-            status = _status(last)
-            if status == "diverged" or (status == "converged" and self._overshot(run)):
-                stable = step
-            elif status == "out of steps" and limit < max_steps:
-                stable = self._stable_limit(self.plan.setup.flow.position(run.state.y))
-            else:
+            stable = self._review(last, step, may_go_on=limit < max_steps)
+            if stable is None:
                 break
             if step >= _SHARE_OF_LIMIT * stable:
                 if retries == _MOST_RETRIES:
                     break
                 retries += 1
-                kept = 0 if fallback is None else int(fallback.state.work or 0)
-                self.extra_work += int(run.state.work or 0) - kept
-                step = longest = min(step, stable) / 2
-                run = self._with_step(fallback, step)
+                self.extra_work += int(run.state.work or 0)
+                longest = min(step, stable) / 2
+                step = min(first_step, longest)
+                run = self._with_step(None, step)
             elif min(stable / 2, longest) > _WORTH_LENGTHENING * step:
                 step = min(stable / 2, longest)
-                run = fallback = self._with_step(run, step)
+                run = self._with_step(run, step)
+        if stable is not None and _status(last) == "converged":
+            raise ValueError(_KEEPS_OVERSHOOTING)
         state = with_more_work(run.state, self.extra_work)
         return last._replace(run=run._replace(state=state))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.compile import compiled
-from .._core.tree import combine, dtype_of, norm, subtract
+from .._core.tree import combine, dtype_of, largest, norm, subtract
 from .._core.types import Flag, Params, Scalar
 from .._method.method import Method
 from .._method.stability import linear_limit
@@ -19,12 +19,15 @@ _HIGHEST_CURVATURE = 1e30
 _SMALLEST_EIGENVALUE = 1e-4
 # The step, times the curvature, of a method that is stable at every step.
 _LONG_STEP = 200
-_GRADIENTS_A_SECANT = 2
+# A whole step may fly over a narrow valley.
+_PARTS_OF_STEP = (1, 0.5, 0.25)
+_GRADIENTS_A_SECANT = 1 + len(_PARTS_OF_STEP)
 
 # An end is on a plateau if the step times its curvature is below this.
 _FLAT = 1e-3
 _SHARES_OF_WAY = np.geomspace(1e-8, 1, 200)
 _CLEARLY = 1e-2
+_ROUNDINGS = 30
 
 
 @compiled
@@ -32,8 +35,12 @@ def _secant(problem: ProblemSnapshot, w: Params, step: Scalar) -> Scalar:
     """The rate at which the gradient changes over one step of descent."""
     step = jnp.asarray(step, dtype_of(w))
     g = problem.gradient(w)
-    ahead = problem.gradient(combine((1, w), (-step, g)))
-    rate = norm(subtract(ahead, g)) / (step * norm(g))
+
+    def rate_over(length: Scalar) -> Scalar:
+        ahead = problem.gradient(combine((1, w), (-length, g)))
+        return norm(subtract(ahead, g)) / (length * norm(g))
+
+    rate = jax.lax.map(rate_over, step * jnp.array(_PARTS_OF_STEP, step.dtype)).max()
     return jnp.where(norm(g) > 0, jnp.nan_to_num(rate, nan=jnp.inf), 0)
 
 
@@ -74,6 +81,16 @@ def stable_limit(
 
 
 @compiled
+def has_risen(problem: ProblemSnapshot, start: Params, end: Params) -> Flag:
+    """Whether the objective is higher at the end, by more than its noise."""
+    first = problem(start)
+    rounding = _ROUNDINGS * float(jnp.finfo(first.dtype).eps) * abs(first)
+    # Close to a minimizer, the noise can be more than that.
+    has_left = largest(subtract(end, start)) > _CLEARLY * largest(end)
+    return (problem(end) > first + rounding) & has_left
+
+
+@compiled
 def _has_lower_point(problem: ProblemSnapshot, start: Params, end: Params) -> Flag:
     """Whether the objective is clearly lower somewhere on the line between the two."""
     first, last = problem(start), problem(end)
@@ -89,6 +106,8 @@ def overshot(
     """Whether a run flew past a valley onto a plateau, and the gradients that tell."""
     if not problem.is_objective:
         return False, 0
+    if has_risen(problem, start, end):
+        return True, 0
     eigenvalues = estimate_eigenvalues(problem, end)
     is_flat = step * abs(eigenvalues).max() < _FLAT
     return bool(is_flat and _has_lower_point(problem, start, end)), len(eigenvalues)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from .._core.linear import linearized, mode_of
-from .._core.tree import largest, scatter_like, where, zeros_like
+from .._core.tree import combine, largest, scatter_like, where, zeros_like
 from .._core.types import Params, Scalar, Y
 from .._flow.base import AbstractFlow, parts_of
 from .._problem.base import Problem
@@ -25,6 +25,8 @@ from .error_scale import SHARES_FOLLOWED
 Field = tuple[AbstractFlow, Problem]
 
 _OWN_ALLOWANCE = 3
+# Or a start and a minimizer that move alike would show no mode at all.
+_LEAD_OF_STATE = 5
 
 
 class Tangent(NamedTuple):
@@ -70,7 +72,7 @@ def _along(
 
 def first_tangent(field: Field, varied: PyTree[bool], clock: Scalar, y: Y) -> Tangent:
     flow, _ = field
-    direction = _direction(y)
+    direction = combine((_LEAD_OF_STATE, _direction(y)))
 
     def at_rest(field: Field, y: Y) -> Y:
         flow, problem = field

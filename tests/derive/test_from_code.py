@@ -154,12 +154,6 @@ def test_a_singular_flow_is_followed_from_later_on():
         (with_optax("lion"), "jumps"),
         (with_optax("sign_sgd"), "jumps"),
         (with_optax("noisy_sgd", key=0), "no ODE"),
-        (
-            ctopt.from_optax(
-                lambda step: optax.sgd(optax.linear_schedule(step, 0, 9000))
-            ),
-            "no ODE",
-        ),
         (ctopt.from_optax(lambda step: optax.lbfgs()), "no ODE"),
         (ctopt.from_optax(lambda step: optax.sgd(0.1)), "proportional"),
         (ctopt.rule(lambda grad, step, k, x: x - step * jnp.sign(grad(x))), "jumps"),

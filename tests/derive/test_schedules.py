@@ -24,6 +24,7 @@ SMOOTH = {
     "late ramp": scheduled(
         lambda k: jnp.interp(k, jnp.array([200.0, 700]), jnp.array([1, 0.1]))
     ),
+    "linear": ctopt.from_optax(lambda s: optax.sgd(optax.linear_schedule(s, 0, 9000))),
     "geometric": scheduled(lambda k: 0.998**k),
     "harmonic": scheduled(lambda k: 1 / (1 + k / 100)),
     "harmonic with a floor": scheduled(lambda k: 0.5 + 1 / (1 + k / 100)),

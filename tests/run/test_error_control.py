@@ -261,7 +261,7 @@ def test_fixed_steps_that_need_an_infinite_slope_of_beta():
 
 def test_failures_name_their_cause():
     with pytest.raises(RuntimeError, match="faster than this dtype can time"):
-        ctopt.simulate(Clocked(lambda t: jnp.tan(t) ** 2), bowl, single(0), 2)
+        ctopt.simulate(Clocked(jnp.tan), bowl, single(0), 2)
     with pytest.raises(ValueError, match="The flow is singular at t0 = 0"):
         ctopt.simulate(Clocked(lambda t: 3 / t), bowl, 1.0, 1)
 
@@ -285,3 +285,13 @@ def test_stiff_solvers_on_several_terms(solver):
     )
     solution = diffrax.diffeqsolve(terms, solver, 0, 1, 1e-3, jnp.ones(()))
     close(solution.ys, 2 * np.exp(-1), 1e-6)
+
+
+@pytest.mark.parametrize("dtype, rtol", [("float32", 1e-6), ("float64", 1e-14)])
+def test_hessian_damping_from_rest_at_zero(dtype, rtol):
+    rng = np.random.default_rng(0)
+    f = ctopt.problems.LogisticRegression(
+        rng.normal(size=(500, 30)), rng.integers(2, size=500)
+    )
+    flow = ctopt.ISHD(3.0, 1.0)
+    assert ctopt.simulate(flow, f, np.zeros(30, dtype), 5, rtol=rtol).num_grads < 3000
