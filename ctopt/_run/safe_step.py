@@ -24,7 +24,7 @@ _PARTS_OF_STEP = (1, 0.5, 0.25)
 _GRADIENTS_A_SECANT = 1 + len(_PARTS_OF_STEP)
 
 # An end is on a plateau if the step times its curvature is below this.
-_FLAT = 1e-3
+_FLAT = 0.05
 _SHARES_OF_WAY = np.geomspace(1e-8, 1, 200)
 _CLEARLY = 1e-2
 _ROUNDINGS = 30
