@@ -56,7 +56,7 @@ def enter_at_accuracy(name, solve, exact, target):
     The error is relative, in the norm of the last axis; for a batch, its 90th
     percentile. Near the target, tolerances fall by eighths of a decade.
     """
-    tolerance = min(1000 * target, 1e-2)
+    tolerance = min(1e4 * target, 1e-2)
     entry = enter(name, lambda: solve(tolerance))
     while True:
         gaps = np.linalg.norm(np.asarray(solve(tolerance)) - exact, axis=-1)
