@@ -70,9 +70,9 @@ class Case(NamedTuple):
         return y[:3]
 
 
-def cases(seed, dtype):
+def cases(seed, dtype, count=CASES):
     rng = np.random.default_rng(seed)
-    for _ in range(CASES):
+    for _ in range(count):
         numbers = Case(
             matrix=rng.normal(size=(3, 3)),
             target=rng.normal(size=3),
@@ -180,7 +180,8 @@ def test_derivatives_against_matrix_exponentials(dtype):
 @in_both_dtypes
 def test_derivatives_against_differences(dtype):
     slope = jax.jit(jax.grad(lambda case: case.run().w[0]))
-    for case, rng in cases(4, dtype):
+    # In float32, about one run in a hundred has a step that rounding could tip.
+    for case, rng in cases(4, dtype, max(CASES, 250 if dtype == "float32" else 0)):
         direction = Case(*(rng.normal(size=x.shape) for x in case))
         ends = [case.moved(direction, size).exact()[0] for size in (1e-5, -1e-5)]
         exact = (ends[0] - ends[1]) / 2e-5

@@ -33,6 +33,7 @@ _BARELY_POSITIVE = 1e-40
 _SHRINKING = 1e-8
 # What rounding alone can leave in each experiment.
 _MEMORY_LIMIT = 1e-13
+_MEMORY_LIMIT_OF_SCHEDULES = 1e-8  # Dividing a whole count gives a float32.
 _JUMP_LIMIT = 1e-12
 _RESIDUE_LIMIT = 1e-7
 
@@ -124,7 +125,8 @@ def _experiments(subject: tuple[Method, int, bool], step: Scalar) -> tuple[Flag,
     has_jump = ~(largest(above - below) <= _JUMP_LIMIT)
     if holds_foreign(method.solver):
         has_jump |= jumps(lambda g, w: move(g, w, step, k), push, w)
-    has_memory = ~(_memory(method, size, reads_count) <= _MEMORY_LIMIT)
+    limit = _MEMORY_LIMIT_OF_SCHEDULES if reads_count else _MEMORY_LIMIT
+    has_memory = ~(_memory(method, size, reads_count) <= limit)
     return has_memory, is_abrupt, has_jump, ~(largest(small) <= _RESIDUE_LIMIT)
 
 

@@ -90,8 +90,8 @@ def evaluate(coefficient: Coefficient, t: Scalar) -> Scalar:
 
 def slope(coefficient: Coefficient, t: Scalar) -> Scalar:
     _, rate = jax.jvp(lambda t: evaluate(coefficient, t), (t,), (jnp.ones_like(t),))
-    # As 1/(1 + exp(−50t)) has where the exponential overflows, and all is flat.
-    return jnp.where(jnp.isnan(rate), 0, rate)
+    # 1/(1 + exp(−50t)) has none where the exponential overflows, and all is flat.
+    return jnp.where(jnp.isfinite(rate), rate, 0)
 
 
 def _just_after_zero(t: Scalar) -> Scalar:

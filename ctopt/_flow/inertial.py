@@ -164,8 +164,7 @@ class ISHD(_AbstractDampedFlow):
         if not callable(self.beta):
             return checks
         is_steep = abs(slope(self.beta, from_right(t0))) > _STEEP
-        at_start = abs(slope(self.beta, t0))
-        has_no_slope = jnp.isinf(at_start) | (at_start == 0)
+        has_no_slope = slope(self.beta, t0) == 0
         return [
             *checks,
             _INFINITE_SLOPE.when((t1 > t0) & is_steep & has_no_slope),

@@ -87,8 +87,9 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
 
     def flat_change(probe: Vector) -> Scalar:
         """How much rounding changes the slope where there is no curvature."""
-        nearby = problem.gradient(unravel(flat * (1 + _WOBBLE * eps * probe)))
-        change = scales * ravel_pytree(nearby)[0] - slope
+        nearby = flat * (1 + _WOBBLE * eps * probe)
+        there, _ = ravel_pytree(problem.gradient(unravel(nearby)))
+        change = scales * (there - jacobian(nearby - flat)) - slope
         curved = left @ jnp.where(is_curved, basis @ change @ left, 0) @ basis
         return norm(change - curved)
 
@@ -99,5 +100,5 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
         is_real = is_curved | (abs(shares) > noise)
         lengths = jnp.where(is_real, shares / jnp.maximum(gains, least), 0)
         step = scales * (lengths @ right @ basis[:-1])
-    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + _NOISE_SAMPLES
+    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 2 * _NOISE_SAMPLES
     return NewtonStep(unravel(step), work)

@@ -108,15 +108,14 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     ) -> Step:
         state = solver_state
         term = self._term(state.piece, t0, t1)
-        step = Step(
-            *self.solver.step(term, term.t0, term.t1, y0, args, state.inner, False)
-        )
+        step = self._take(term, y0, state.inner)
+        judged = step if state.tangent is None else self._repeat(term, y0, state.inner)
         work = self.solver.work(step.state)
         units = 1 if work is None else work - self.solver.work(state.inner)  # pyright: ignore[reportOperatorIssue]
         report = Report(
-            error=step.error,
+            error=judged.error,
             units=jnp.asarray(units, t0.dtype),
-            rates=self.solver.rates(term, without_derivatives(step)),
+            rates=self.solver.rates(term, without_derivatives(judged)),
         )
         state = state._replace(inner=step.state)
 
@@ -129,7 +128,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
                 turns=turns.astype(t0.dtype), stops=stop.is_found.astype(t0.dtype)
             )
             if self.setup.until is not None:
-                frozen, ends = without_derivatives((path, (y0, step.error)))
+                frozen, ends = without_derivatives((path, (y0, judged.error)))
                 report = report._replace(signal_error=frozen.until_error(*ends))
         if state.tangent is not None:
             frozen, *rest = without_derivatives((self, term, y0, step.y))
@@ -143,6 +142,22 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             state = state._replace(inner=inner, piece=piece, extra_work=work)
             report = report._replace(next_switch=piece.stop)
         return step._replace(y=y1, error=report, state=state)
+
+    def _take(self, term: ExactStepTerm, y0: Y, inner: SolverState) -> Step:
+        problem = self.setup.problem
+        return Step(
+            *self.solver.step(term, term.t0, term.t1, y0, problem, inner, False)
+        )
+
+    def _repeat(self, term: ExactStepTerm, y0: Y, inner: SolverState) -> Step:
+        """The same step, apart from differentiation and from the code around it.
+
+        Reverse mode takes each step again, by code that rounds in another way. If that
+        tipped a step from kept to rejected, the derivative would lack the whole step.
+        """
+        frozen, term, start = without_derivatives((self, term, (y0, inner)))
+        step = frozen._take(term, *jax.lax.optimization_barrier(start))
+        return jax.lax.optimization_barrier(step)
 
     def _guard_derivative(
         self, state: MonitorState, term: ExactStepTerm, y0: Y, y1: Y

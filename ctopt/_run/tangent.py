@@ -1,8 +1,8 @@
 """What a run carries along when it is differentiated, and only then.
 
 Steps that suit the path need not suit its derivative: at rest they grow past the limit
-of stability. So a derivative in one fixed, generic direction is stepped beside the
-path, and its error is controlled too. It has no derivative of its own.
+of stability. So derivatives in fixed, generic directions are stepped beside the path,
+and their error is controlled too. They have no derivative of their own.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from .._core.linear import linearized, mode_of
-from .._core.tree import combine, largest, scatter_like, where, zeros_like
-from .._core.types import Params, Scalar, Y
+from .._core.tree import (
+    combine,
+    largest,
+    repeated,
+    row,
+    scatter_like,
+    where,
+    zeros_like,
+)
+from .._core.types import Count, Params, Scalar, Y
 from .._flow.base import AbstractFlow, parts_of
 from .._problem.base import Problem
 from .._problem.objective import gradient
@@ -24,18 +32,23 @@ from .error_scale import SHARES_FOLLOWED
 # The flow and the problem.
 Field = tuple[AbstractFlow, Problem]
 
+# One direction alone is nearly orthogonal to a mode in one run of some hundred.
+_DIRECTIONS = 2
 _OWN_ALLOWANCE = 3
 # Or a start and a minimizer that move alike would show no mode at all.
 _LEAD_OF_STATE = 5
 
 
 class Tangent(NamedTuple):
+    """One of them. A run holds all, along one more axis in front."""
+
+    number: Count
     y: Y
     peaks: Float[Array, " parts"]
     own_peaks: Params  # Of each coordinate of the position.
 
 
-def _direction(tree: PyTree[Array]) -> PyTree[Array]:
+def _direction(tree: PyTree[Array], index: Count) -> PyTree[Array]:
     """Each entry is about as large as the largest in its array, or else as 1."""
 
     def entries(x: Array, noise: Array) -> Array:
@@ -44,7 +57,9 @@ def _direction(tree: PyTree[Array]) -> PyTree[Array]:
         return size * (noise + jnp.where(noise < 0, -1, 1).astype(x.dtype)) / 2
 
     tree = jax.tree.map(jnp.asarray, tree)
-    return jax.tree.map(entries, tree, scatter_like(tree))
+    return jax.tree.map(
+        entries, tree, row(scatter_like(repeated(tree, _DIRECTIONS)), index)
+    )
 
 
 def part_sizes(flow: AbstractFlow, y: Y) -> Float[Array, " parts"]:
@@ -57,6 +72,7 @@ def _along(
     varied: PyTree[bool],
     y: Y,
     direction: Y,
+    index: Count,
 ) -> PyTree[Array]:
     """The derivative as y moves in `direction`, and the field in one of its own.
 
@@ -67,12 +83,16 @@ def _along(
     moving = jax.tree.map(jnp.asarray, moving)
     of_pair = lambda pair: function(eqx.combine(pair[0], fixed), pair[1])
     mode = mode_of(lambda w: gradient(problem, w), flow.position(y))
-    return linearized(of_pair, (moving, y), mode)((_direction(moving), direction))
+    return linearized(of_pair, (moving, y), mode)(
+        (_direction(moving, index), direction)
+    )
 
 
-def first_tangent(field: Field, varied: PyTree[bool], clock: Scalar, y: Y) -> Tangent:
+def _first(
+    field: Field, varied: PyTree[bool], clock: Scalar, y: Y, index: Count
+) -> Tangent:
     flow, _ = field
-    direction = combine((_LEAD_OF_STATE, _direction(y)))
+    direction = combine((_LEAD_OF_STATE, _direction(y, index)))
 
     def at_rest(field: Field, y: Y) -> Y:
         flow, problem = field
@@ -81,25 +101,21 @@ def first_tangent(field: Field, varied: PyTree[bool], clock: Scalar, y: Y) -> Ta
 
     if any(map(callable, flow.coefficients())):
         # Where α ~ r/t, the neighbouring paths start at rest too.
-        resting = _along(at_rest, field, varied, y, direction)
+        resting = _along(at_rest, field, varied, y, direction, index)
         direction = where(flow.is_singular(clock), resting, direction)
     own_peaks = jax.tree.map(abs, parts_of(flow, direction)[0])
-    return Tangent(direction, part_sizes(flow, direction), own_peaks)
+    return Tangent(index, direction, part_sizes(flow, direction), own_peaks)
 
 
-def step_tangent(
+def _step(
     take_step: Callable[[Field, Y], tuple[Y, Y]],
     field: Field,
     varied: PyTree[bool],
     old: Tangent,
     y0: Y,
 ) -> tuple[Tangent, Scalar]:
-    """The tangent after a step, and its relative error.
-
-    `take_step` gives the next state and its error.
-    """
     flow, _ = field
-    y, error = _along(take_step, field, varied, y0, old.y)
+    y, error = _along(take_step, field, varied, y0, old.y, old.number)
     sizes = jnp.maximum(part_sizes(flow, old.y), part_sizes(flow, y))
     peaks = jnp.maximum(old.peaks, sizes)
     shares = jnp.array(SHARES_FOLLOWED[: len(sizes)], sizes.dtype)
@@ -110,4 +126,24 @@ def step_tangent(
         lambda peak, x: jnp.maximum(peak, abs(x)), old.own_peaks, w
     )
     own = largest(jax.tree.map(jnp.divide, w_error, own_peaks)) / _OWN_ALLOWANCE
-    return Tangent(y, peaks, own_peaks), jnp.maximum(relative.max(), own)
+    return Tangent(old.number, y, peaks, own_peaks), jnp.maximum(relative.max(), own)
+
+
+def first_tangent(field: Field, varied: PyTree[bool], clock: Scalar, y: Y) -> Tangent:
+    indices = jnp.arange(_DIRECTIONS, dtype="int32")
+    return jax.vmap(lambda index: _first(field, varied, clock, y, index))(indices)
+
+
+def step_tangent(
+    take_step: Callable[[Field, Y], tuple[Y, Y]],
+    field: Field,
+    varied: PyTree[bool],
+    old: Tangent,
+    y0: Y,
+) -> tuple[Tangent, Scalar]:
+    """The tangents after a step, and their largest relative error.
+
+    `take_step` gives the next state and its error.
+    """
+    new, errors = jax.vmap(lambda one: _step(take_step, field, varied, one, y0))(old)
+    return new, errors.max()
