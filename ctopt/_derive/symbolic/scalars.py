@@ -89,7 +89,8 @@ def settles_slowly(weight: Expr) -> bool:
 
     def at(count: float) -> Expr:
         numbers = {k: count, step: _VANISHING_STEP}
-        return weight.xreplace({x: sympy.Float(n, _DIGITS) for x, n in numbers.items()})
+        floats = {x: sympy.Float(n, _DIGITS) for x, n in numbers.items()}
+        return cast(Expr, weight.xreplace(floats))
 
     values = {count: at(count) for count in (*_COUNTS, _LATE)}
     limit = at(_LATE**2)
