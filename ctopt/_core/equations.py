@@ -35,6 +35,12 @@ def is_control_flow(equation: JaxprEqn) -> bool:
     return equation.primitive.name in _CONTROL_FLOW
 
 
+def called_body(equation: JaxprEqn) -> ClosedJaxpr | None:
+    """The function that it calls, if that is jitted or has a custom derivative."""
+    key = "jaxpr" if equation.primitive.name == "jit" else "call_jaxpr"
+    return equation.params.get(key)
+
+
 def is_jump(equation: JaxprEqn) -> bool:
     """Whether its result can jump as its float operands change."""
     name, operands = equation.primitive.name, equation.invars

@@ -39,10 +39,10 @@ def mode_of(function: Map, point: PyTree[Array]) -> Mode:
 
 
 def may_jump(function: Map, point: PyTree[Array]) -> bool:
-    """Whether any of its operations is discontinuous."""
-    return (
-        any(map(is_jump, _equations_of(function, point)))
-        or mode_of(function, point) == "differences"
+    """Whether any of its operations is discontinuous, or hidden from JAX."""
+    return any(
+        is_jump(equation) or equation.primitive.name in _OUTSIDE_JAX
+        for equation in _equations_of(function, point)
     )
 
 

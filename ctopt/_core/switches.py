@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .equations import apply, interpret, is_float_atom
-from .types import Scalar
+from .equations import apply, called_body, interpret, is_float_atom
+from .types import Flag, Scalar
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _STAIRS = ("floor", "ceil", "round", "sign")
@@ -113,8 +113,8 @@ def _find(closed: ClosedJaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
         is_timed = any(isinstance(x, _Timed) for x in operands)
         is_known = all(x is not _UNKNOWN for x in operands)
         is_lookup = name == "jit" and parameters["name"] == "searchsorted"
-        if is_timed and (name == "jit" or "call_jaxpr" in parameters) and not is_lookup:
-            body = parameters.get("call_jaxpr") or parameters["jaxpr"]
+        body = called_body(equation)
+        if is_timed and body is not None and not is_lookup:
             return interpret(body, operands, visit)  # pyright: ignore[reportArgumentType]
         if is_timed and name == "cond":
             for branch in parameters["branches"]:
@@ -145,6 +145,13 @@ def _find(closed: ClosedJaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
     others = [_UNKNOWN] * (len(closed.in_avals) - 1)
     interpret(closed, [time, *others], visit)  # pyright: ignore[reportArgumentType]
     return found
+
+
+def switches_between(read: Reader | None, first: Scalar, last: Scalar) -> Flag:
+    """Whether any label differs between the two times."""
+    if read is None:
+        return jnp.bool_(False)
+    return jnp.any(read(first).labels != read(last).labels)
 
 
 def switch_reader(

@@ -20,7 +20,7 @@ from jaxtyping import Array, PyTree
 from .._core.equations import inputs_read
 from .._core.inputs import as_positive
 from .._core.program import specialize
-from .._core.switches import switch_reader
+from .._core.switches import switch_reader, switches_between
 from .._core.tree import add, combine, dtype_of, largest, subtract, where, zeros_like
 from .._core.types import Count, Flag, Params, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
@@ -233,11 +233,7 @@ def _switches_late(update_at: Callable[[Scalar], PyTree[Array]], k: Count) -> Fl
     """Whether its program has a switch between step k and the latest."""
     first, last = k.astype(float), jnp.asarray(_LATE, float)
     read = switch_reader(update_at, first, only_jumps=True)
-    return (
-        jnp.bool_(False)
-        if read is None
-        else jnp.any(read(first).labels != read(last).labels)
-    )
+    return switches_between(read, first, last)
 
 
 def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._core.errors import calling_user_code
 from .._core.inputs import as_array, as_hyperparameter, as_positive
 from .._core.module import Module
-from .._core.switches import switch_reader
+from .._core.switches import switch_reader, switches_between
 from .._core.types import Flag, Numbers, Scalar, ScalarLike
 
 Coefficient: TypeAlias = ScalarLike | Callable[[Scalar], ArrayLike]
@@ -146,5 +146,5 @@ def jump_between(coefficient: Coefficient, t0: Scalar, t1: Scalar) -> Scalar | N
         return None
     slopes = [slope(coefficient, t0 + node * (t1 - t0)) for node in _GAUSS_NODES]
     rise = (t1 - t0) * sum(slopes) / len(slopes)
-    has_switched = jnp.any(read(t0).labels != read(t1).labels)
+    has_switched = switches_between(read, t0, t1)
     return jnp.where(has_switched, value(t1) - value(t0) - rise, 0)

@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, ArrayLike
 
-from .._core.equations import Apply, apply, interpret, is_float_atom, unroll
+from .._core.equations import (
+    Apply,
+    apply,
+    called_body,
+    interpret,
+    is_float_atom,
+    unroll,
+)
 
 # A larger operand is a layer or a data set, where one entry decides little.
 _LARGEST_OPERAND = 8
@@ -45,8 +52,8 @@ def with_margins(run: Callable[[Apply], Array]) -> Array:
 
     def watch(equation: JaxprEqn, operands: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
         parameters = equation.params
-        if equation.primitive.name == "jit" or "call_jaxpr" in parameters:
-            body = parameters.get("call_jaxpr") or parameters["jaxpr"]
+        body = called_body(equation)
+        if body is not None:
             return interpret(body, operands, watch)
         if equation.primitive.name == "cond":
             for branch in parameters["branches"]:

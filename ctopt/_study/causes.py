@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from .._core.linear import may_jump
-from .._core.switches import switch_reader
+from .._core.switches import switch_reader, switches_between
 from .._flow.base import AbstractFlow
 from .._flow.coefficient import evaluate, may_switch
 from .reference import Subject
@@ -21,7 +21,7 @@ def _switches(coefficient: object, t0: float, t1: float) -> bool:
         return False
     first, last = jnp.asarray(t0), jnp.asarray(t1)
     read = switch_reader(lambda t: evaluate(coefficient, t), first, only_jumps=True)
-    return read is not None and bool(jnp.any(read(first).labels != read(last).labels))
+    return bool(switches_between(read, first, last))
 
 
 def cause_of_low_order(
