@@ -2,12 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, ArrayLike, PyTree
 
@@ -21,6 +21,7 @@ _JUMPS = (
     *("sqrt", "rsqrt", "cbrt", "pow", "abs", "atan2", "eigh", "eig", "svd"),
 )
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint", "remat")
+_OUTSIDE_JAX = ("pure_callback", "io_callback", "ffi_call")
 _JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
 _OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 
@@ -33,6 +34,20 @@ def is_float_atom(atom: Var | Literal) -> bool:
 def is_control_flow(equation: JaxprEqn) -> bool:
     """Whether it is a loop, a branch or a checkpoint around a function."""
     return equation.primitive.name in _CONTROL_FLOW
+
+
+def is_outside_jax(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in _OUTSIDE_JAX
+
+
+def all_equations(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """These, and those of the functions that they call."""
+    for equation in equations:
+        # Equinox raises errors by a callback, which has no part in any result.
+        if equation.params.get("name") != "branched_error_if_impl":
+            yield equation
+            for inner in jaxprs_in_params(equation.params):
+                yield from all_equations(inner.eqns)
 
 
 def called_body(equation: JaxprEqn) -> ClosedJaxpr | None:

@@ -5,43 +5,33 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jaxtyping import Array, PyTree
 
-from .equations import is_jump
+from .equations import all_equations, is_jump, is_outside_jax
 from .tree import combine, dtype_of, largest, zeros_like
 
 Map = Callable[[PyTree[Array]], PyTree[Array]]
 Mode = Literal["forward", "reverse", "differences"]
 
-_OUTSIDE_JAX = ("pure_callback", "io_callback", "ffi_call")
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for equation in jaxpr.eqns:
-        # Equinox raises errors by a callback, which has no part in any derivative.
-        if equation.params.get("name") != "branched_error_if_impl":
-            yield equation
-            for inner in jaxprs_in_params(equation.params):
-                yield from _equations(inner)
-
 
 def _equations_of(function: Map, point: PyTree[Array]) -> Iterator[JaxprEqn]:
-    return _equations(jax.make_jaxpr(lambda x: function(x))(point).jaxpr)
+    return all_equations(jax.make_jaxpr(lambda x: function(x))(point).eqns)
 
 
 def mode_of(function: Map, point: PyTree[Array]) -> Mode:
     """The best way to differentiate it."""
-    names = {equation.primitive.name for equation in _equations_of(function, point)}
-    if names.intersection(_OUTSIDE_JAX):
+    equations = list(_equations_of(function, point))
+    if any(map(is_outside_jax, equations)):
         return "differences"
+    names = {equation.primitive.name for equation in equations}
     return "reverse" if "custom_vjp_call" in names else "forward"
 
 
 def may_jump(function: Map, point: PyTree[Array]) -> bool:
     """Whether any of its operations is discontinuous, or hidden from JAX."""
     return any(
-        is_jump(equation) or equation.primitive.name in _OUTSIDE_JAX
+        is_jump(equation) or is_outside_jax(equation)
         for equation in _equations_of(function, point)
     )
 

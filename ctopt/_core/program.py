@@ -19,7 +19,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .compile import ARRAY_TYPES, Skeleton, Uncompiled, compiled, split
-from .equations import Apply, apply, has_custom_derivative, is_float_atom
+from .equations import (
+    Apply,
+    all_equations,
+    apply,
+    has_custom_derivative,
+    is_float_atom,
+    is_outside_jax,
+)
 from .fingerprint import fingerprint, is_argument
 from .numpy_data import take
 from .reread import past_memory, update_inner_data
@@ -165,6 +172,11 @@ class Program(Generic[Result]):
     @property
     def has_custom_derivative(self) -> bool:
         return any(map(has_custom_derivative, self._form.code.equations))
+
+    @property
+    def calls_host(self) -> bool:
+        """Whether it has a callback, whose Python code no trace can freeze."""
+        return any(map(is_outside_jax, all_equations(self._form.code.equations)))
 
     def only_switches(self, first_argument: int) -> bool:
         """Whether it reads its arrays from this one on, but only to choose a result."""

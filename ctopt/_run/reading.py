@@ -14,7 +14,7 @@ from .._core.tree import Tree, block_size, norm, row
 from .._core.types import Rows, Scalar, Y
 from .setup import Setup
 
-Quantity: TypeAlias = Literal["ws", "vs", "values", "gradient_norms"]
+Quantity: TypeAlias = Literal["ws", "vs", "values", "gradient_norms", "sample"]
 
 # A smaller array is cheap to copy for each member of a batch.
 _LARGEST_COPIED = 16
@@ -55,6 +55,12 @@ def _reader(setup: Setup, quantity: Quantity) -> Callable[[Scalar, Y], PyTree[Ar
         "vs": lambda clock, y: flow.velocity(clock, y, problem),
         "values": lambda clock, y: problem.value(flow.position(y)),
         "gradient_norms": lambda clock, y: norm(problem.gradient(flow.position(y))),
+        "sample": lambda clock, y: (
+            flow(clock, y, problem),
+            problem.gradient(flow.position(y)),
+            problem.value(flow.position(y)),
+            setup.signal(clock, clock, y),
+        ),
     }
     return readers[quantity]
 
@@ -77,5 +83,6 @@ def _read(
 
 def read(quantity: Quantity, setup: Setup, clocks: Array, ys: Rows, axes: int) -> Rows:
     """The quantity at one state or at rows of them, behind so many axes of a batch."""
-    data, own = eqx.partition(Setup(setup.flow, setup.problem), _is_shared)
+    until = setup.until if quantity == "sample" else None
+    data, own = eqx.partition(Setup(setup.flow, setup.problem, until=until), _is_shared)
     return _read(quantity, axes, unshared(data), own, clocks, ys)

@@ -151,7 +151,8 @@ def resume(
         )
     request = _Request(t1, num_steps, ts, every, save, until, progress, throw)
     if state is None:
-        return _resume(request, run)
+        state = run._if_unchanged(run.state)
+        return _resume(request, dataclasses.replace(run, state=state))
     state = _as_state(state, run)
     # What became of this run says nothing about the one that left the state.
     outcome = dataclasses.replace(run._outcome, code=jnp.zeros_like(run._outcome.code))

@@ -15,10 +15,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.compile import Skeleton, Uncompiled, split
 from .._core.errors import enforce
-from .._core.faults import Outcome
+from .._core.faults import Fault, Outcome, first_fault
 from .._core.inputs import as_model
 from .._core.tracing import is_traced
-from .._core.tree import Tree, row
+from .._core.tree import Tree, row, without_derivatives
 from .._core.types import Count, Flag, Model, Params, Rows, Scalar
 from .._method.method import Method, MethodState
 from .._recurrence.extrapolated import Restart
@@ -30,6 +30,22 @@ from .setup import Setup
 _MOST_NUMBERS_SHOWN = 6
 # Columns of `to_dict` whose names the keys of `save` must not take.
 _RESERVED = {"t", "grads_spent", "member", "ok"}
+
+# Another compilation of a function may round it differently, by at most this.
+_ROUNDINGS = 1000
+_CALLBACK_CHANGED = Fault(
+    "A host callback of this run no longer gives what it gave then, so the run can't "
+    "be read or resumed. Pass what varies to the callback as an argument, or keep "
+    "what you need with `save`."
+)
+
+
+def _differ(old: PyTree[Array], new: PyTree[Array]) -> Flag:
+    def differs(old: Array, new: Array) -> Flag:
+        size = jnp.max(abs(old), where=jnp.isfinite(old), initial=0)
+        return jnp.any(abs(new - old) > _ROUNDINGS * jnp.finfo(old.dtype).eps * size)
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(differs, old, new))).any()
 
 
 class _AsGiven(Uncompiled):
@@ -105,6 +121,7 @@ class Trajectory:
     _num_rows: Count | None = None  # Those up to the stop, if there is an `until`.
     _stopped: Flag | None = None
     _success: str = "finished"
+    _samples: PyTree[Array] = None  # What its functions gave, if they call the host.
 
     @property
     def t(self) -> Scalar:
@@ -347,15 +364,36 @@ class Trajectory:
         return ys[0] if setup.flow.is_inertial else ys
 
     def _read(self, quantity: Quantity) -> Rows:
-        clocks = self._ts if self._clocks is None else self._clocks
+        clocks = self._row_clocks
         ys = self._states()
         if self._num_rows is not None and self._is_at_hand:
             # A power of two, so that few lengths compile anew.
             enough = slice(2 ** (int(self._num_rows) - 1).bit_length())
             clocks, ys = row((clocks, ys), enough)
-        return self._trimmed(
-            read(quantity, self._definition.setup, clocks, ys, self._axes)
-        )
+        rows = read(quantity, self._definition.setup, clocks, ys, self._axes)
+        return self._if_unchanged(self._trimmed(rows))
+
+    @property
+    def _row_clocks(self) -> Float[Array, " rows"]:
+        return self._ts if self._clocks is None else self._clocks
+
+    def _take_samples(self) -> PyTree[Array]:
+        """What the user's functions give now, at the end and at the first row."""
+        setup = self._definition.setup
+        points = [(self.state.t, self.state.y)]
+        if setup.save is None:
+            first = lambda rows: rows[(slice(None),) * self._axes + (0,)]
+            points.append(jax.tree.map(first, (self._row_clocks, self._rows)))
+        setup, points = without_derivatives((setup, points))
+        return [read("sample", setup, *point, self._axes) for point in points]
+
+    def _if_unchanged(self, results: Tree) -> Tree:
+        """The results, unless a callback no longer gives what it gave the run."""
+        if self._samples is None:
+            return results
+        has_changed = _differ(self._samples, self._take_samples())
+        outcome = first_fault([_CALLBACK_CHANGED.when(has_changed)], jnp.zeros(()))
+        return enforce(outcome, True, results)
 
     @functools.cached_property
     def _flat(self) -> tuple[list[Array], Skeleton]:
@@ -378,6 +416,8 @@ class Trajectory:
 
 def conclude(run: Trajectory, throw: bool) -> Trajectory:
     """Raise if the run failed and should, and ready it to leave a transformation."""
+    if run._definition.setup.calls_host:
+        run = dataclasses.replace(run, _samples=run._take_samples())
     if not is_traced(run._outcome.code):
         return enforce(run._outcome, throw, run)
     guarded = (run.state, run._ts, run._rows, run._outcome)
