@@ -14,7 +14,7 @@ from .._core.inputs import COMPLEX_PARAMETERS
 from .._core.loops import update_if
 from .._core.tracing import is_traced
 from .._core.tree import cast_like, norm, scatter_like, subtract, without_derivatives
-from .._core.types import Count, Flag, Model, Params, Scalar
+from .._core.types import Model, Params, Scalar
 from .._problem.base import AbstractProblem
 from .._problem.memo import Memoized
 from .._problem.objective import Objective
@@ -126,29 +126,30 @@ class OptaxProblem(AbstractProblem):
         """It, with g as its gradient at w."""
         return Memoized(self, (w, g))
 
-    def _differs(self, w: Params, g: Params) -> Flag:
+    def _noise(self, w: Params, true: Params) -> Scalar:
+        """How much the gradient changes when w moves by a few roundings."""
+
         def wobbled(x: jax.Array, noise: jax.Array, like: jax.Array) -> jax.Array:
             return x * (1 + _ROUNDINGS * float(jnp.finfo(like.dtype).eps) * noise)
 
-        true = self.gradient(w)
         nearby = self.gradient(jax.tree.map(wobbled, w, scatter_like(w), self._like))
-        allowed = _CHANGED * norm(true) + norm(subtract(nearby, true))
-        return jax.lax.stop_gradient(norm(subtract(g, true)) > allowed)
+        return jax.lax.stop_gradient(norm(subtract(nearby, true)))
 
-    def checked(self, change: Params, w: Params, g: Params, count: Count) -> Params:
+    def checked(self, change: Params, w: Params, g: Params) -> Params:
         """The change, unless it mixes gradients that were transformed with plain ones.
 
-        That takes two gradients, so it is tested only at steps 0, 1, 2, 4, 8 and so on.
+        That takes the gradient at w again, which the compiler shares with the caller's.
         """
         if not self._gave_gradient:
             return change
-        is_due = count & (count - 1) == 0
         w, g = without_derivatives((w, g))
-        differs = lambda: self._differs(w, g)
-        if is_traced(count):
-            has_failed = update_if(is_due, differs, jnp.bool_(False))
+        true = jax.lax.stop_gradient(self.gradient(w))
+        excess = norm(subtract(g, true)) - _CHANGED * norm(true)
+        is_above_noise = lambda: excess > self._noise(w, true)
+        if is_traced(excess):
+            has_failed = update_if(excess > 0, is_above_noise, jnp.bool_(False))
         else:  # A branch would be compiled anew at each call.
-            has_failed = bool(is_due) and differs()
+            has_failed = bool(excess > 0) and is_above_noise()
         return enforce(
             first_fault([_GRADS_CHANGED.when(has_failed)], jnp.zeros(())), True, change
         )

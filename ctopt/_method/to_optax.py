@@ -139,7 +139,7 @@ class _Optimizer:
         # The minibatch may be new, so no cached gradient can be trusted.
         new = method.advance(f, now, made_jump=True, end=self._time(later, h))
         change = subtract(flow.position(new.y), w)
-        change = problem.checked(change, w, g, state.count)
+        change = problem.checked(change, w, g)
         return (
             updates_for(cast_like(change, stored), updates),
             cast_like(self._with_memory_of(new, later), state),
