@@ -154,7 +154,7 @@ def check_linear_model(method: Method, k: int) -> None:
             raise ValueError(
                 f"{undecided} it needs parameters of one shape."
             ) from error
-    misfit, keeps_switching = found
+    misfit, keeps_switching = jax.device_get(found)
     if keeps_switching:
         raise ValueError(f"{undecided} its step keeps changing with k or the time.")
     if misfit > _MISFIT:

@@ -1,5 +1,8 @@
 """Linear stability, read off a method's real step."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -18,6 +21,10 @@ _GRID = 128
 _FIRST_GRIDS = 4
 _MARGIN = 1e7
 _ROUNDS = 6
+# A schedule is read at these steps too, each of which stands for those since the last.
+_EARLIER = np.geomspace(8, LATE, 48).round()
+# Errors may grow by this factor on the way to a late step, or the run counts as lost.
+_MOST_GROWTH = 1e6
 
 
 def _as_eigenvalues(eigenvalues: Numbers) -> np.ndarray:
@@ -27,22 +34,48 @@ def _as_eigenvalues(eigenvalues: Numbers) -> np.ndarray:
     return values
 
 
+def _radii(matrices: np.ndarray) -> np.ndarray:
+    is_usable = np.isfinite(matrices).all(axis=(-2, -1))
+    radii = np.full(is_usable.shape, np.inf)
+    radii[is_usable] = abs(np.linalg.eigvals(matrices[is_usable])).max(axis=-1)
+    return radii
+
+
 class _Radii:
     """A method's spectral radii, for so many pairs of an eigenvalue and a step."""
 
-    def __init__(self, method: Method, num_pairs: int, k: int):
+    def __init__(self, method: Method, num_pairs: int):
         self._label = as_method(method).label
         self._holds_position = method.flow.holds_position
-        self._k = np.float64(as_count("k", k, 0))
-        examples = (np.empty(num_pairs, complex), np.empty(num_pairs), self._k)
+        examples = (np.empty(num_pairs, complex), np.empty(num_pairs), np.float64(0))
         with jax.enable_x64(True):
             self._matrices = specialize(step_matrices, method, *examples)
 
-    def __call__(self, eigenvalues: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        eigenvalues, steps = np.broadcast_arrays(eigenvalues, steps)
+    def _at(self, eigenvalues: np.ndarray, steps: np.ndarray, k: float) -> np.ndarray:
         with jax.enable_x64(True):
-            found = self._matrices(eigenvalues.ravel(), steps.ravel(), self._k)
-            matrices = np.asarray(found)
+            found = self._matrices(eigenvalues.ravel(), steps.ravel(), np.float64(k))
+            return np.asarray(found)
+
+    def _with_early_growth(
+        self, eigenvalues: np.ndarray, steps: np.ndarray, late: np.ndarray
+    ) -> np.ndarray:
+        """The late radii, or the worst ones where errors blow up before that."""
+        earlier = np.stack([self._at(eigenvalues, steps, k) for k in _EARLIER])
+        if np.all(earlier == late):
+            return _radii(late)
+        radii = _radii(earlier)
+        tiny = np.finfo(float).tiny
+        rates = np.log(np.clip(radii, tiny, 1 / tiny))
+        growth = np.cumsum(rates * np.diff(_EARLIER, prepend=0)[:, None], axis=0)
+        blows_up = growth.max(axis=0) > np.log(_MOST_GROWTH)
+        return np.where(blows_up, radii.max(axis=0), radii[-1])
+
+    def __call__(
+        self, eigenvalues: np.ndarray, steps: np.ndarray, k: int | None
+    ) -> np.ndarray:
+        """At step k, or else for the whole run."""
+        eigenvalues, steps = np.broadcast_arrays(eigenvalues, steps)
+        matrices = self._at(eigenvalues, steps, LATE if k is None else k)
         is_usable = np.isfinite(matrices).all(axis=(1, 2))
         if not (is_usable.any() or self._holds_position):
             raise ValueError(
@@ -55,22 +88,30 @@ class _Radii:
                 "divides by the size of the gradient, so curvature can't tell its "
                 "stable steps."
             )
-        radii = np.full(len(matrices), np.inf)
-        radii[is_usable] = abs(np.linalg.eigvals(matrices[is_usable])).max(axis=1)
-        return radii.reshape(steps.shape)
+        if k is None:
+            return self._with_early_growth(eigenvalues, steps, matrices).reshape(
+                steps.shape
+            )
+        return _radii(matrices).reshape(steps.shape)
+
+
+def _checked_step_number(method: Method, k: int | None) -> int | None:
+    k = None if k is None else as_count("k", k, 0)
+    check_linear_model(as_method(method), LATE if k is None else k)
+    return k
 
 
 def mode_radii(
-    method: Method, eigenvalues: Numbers, steps: Numbers, k: int = LATE
+    method: Method, eigenvalues: Numbers, steps: Numbers, k: int | None
 ) -> np.ndarray:
     """The spectral radius at each eigenvalue and step, which broadcast together."""
     pairs = (_as_eigenvalues(eigenvalues), np.asarray(steps, float))
-    check_linear_model(as_method(method), as_count("k", k, 0))
-    return _Radii(method, np.broadcast(*pairs).size, k)(*pairs)
+    k = _checked_step_number(method, k)
+    return _Radii(method, np.broadcast(*pairs).size)(*pairs, k)
 
 
 def spectral_radius(
-    method: Method, eigenvalues: Numbers, step: Numbers, *, k: int = LATE
+    method: Method, eigenvalues: Numbers, step: Numbers, *, k: int | None = None
 ) -> np.ndarray:
     """The largest factor by which one step scales an error.
 
@@ -79,7 +120,8 @@ def spectral_radius(
         eigenvalues: curvatures or, for a game, the complex eigenvalues of its field's
             Jacobian.
         step: a step, or an array of them.
-        k: schedules are read at this step, and at the time k·step.
+        k: schedules are read at this step, and at the time k·step. By default they
+            are read late, unless errors would grow a millionfold before that.
 
     Returns:
         For each step, the largest radius over the eigenvalues.
@@ -94,14 +136,17 @@ def spectral_radius(
     return mode_radii(method, np.ravel(eigenvalues), steps, k).max(-1)
 
 
-def max_stable_step(method: Method, eigenvalues: Numbers, *, k: int = LATE) -> float:
+def max_stable_step(
+    method: Method, eigenvalues: Numbers, *, k: int | None = None
+) -> float:
     """The step up to which `spectral_radius` stays at most 1.
 
     Args:
         method: a method that is smooth at a minimizer.
         eigenvalues: curvatures or, for a game, the complex eigenvalues of its field's
             Jacobian.
-        k: schedules are read at this step, and at the time k·step.
+        k: schedules are read at this step, and at the time k·step. By default they
+            are read late, unless errors would grow a millionfold before that.
 
     Returns:
         The limit: 0 if no step is stable, and infinite if all are.
@@ -113,15 +158,26 @@ def max_stable_step(method: Method, eigenvalues: Numbers, *, k: int = LATE) -> f
     if np.ndim(eigenvalues) > 1:
         raise ValueError("`eigenvalues` must be a list of numbers, not a matrix.")
     values = _as_eigenvalues(eigenvalues).ravel()
-    check_linear_model(as_method(method), as_count("k", k, 0))
-    return linear_limit(method, values, k)
+    return linear_limit(method, values, _checked_step_number(method, k))
 
 
-def linear_limit(method: Method, values: np.ndarray, k: int = LATE) -> float:
+def linear_limit(method: Method, values: np.ndarray, k: int | None = LATE) -> float:
     """The limit for the method's linearization, whether or not that decides."""
-    radii = _Radii(method, _GRID * len(values), k)
-    excess = lambda steps: radii(values, steps[:, None]).max(-1) - 1
+    radii = _Radii(method, _GRID * len(values))
+    excess_at = lambda k, steps: radii(values, steps[:, None], k).max(-1) - 1
+    limit = _first_unstable(partial(excess_at, LATE if k is None else k), values)
+    if k is not None or limit == 0:
+        return limit
+    # Reading a whole schedule is slow, and seldom lowers the limit.
+    if limit < np.inf and excess_at(None, np.full(_GRID, limit))[0] <= ROUNDING:
+        return limit
+    return _first_unstable(partial(excess_at, None), values)
 
+
+def _first_unstable(
+    excess: Callable[[np.ndarray], np.ndarray], values: np.ndarray
+) -> float:
+    """`excess` says by how much the radius at each of a grid of steps is above 1."""
     # Steps scale as 1/λ for first-order flows, and as 1/√λ for inertial ones.
     size = abs(values).max() or 1.0
     low, high = sorted([1 / size, size**-0.5])
