@@ -83,6 +83,10 @@ class AbstractFlow(Module):
         """y, moved as the jumps of its coefficients between the two times demand."""
         return y
 
+    def within_step(self, t0: Scalar, t1: Scalar) -> "AbstractFlow":
+        """The flow that a fixed step from `t0` to `t1` is to see."""
+        return self
+
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         """Reasons to refuse a run from `t0` to `t1`, each a `Fault(...).when(flag)`."""
         return []

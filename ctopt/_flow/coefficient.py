@@ -18,6 +18,11 @@ from .._core.types import Flag, Numbers, Scalar, ScalarLike
 Coefficient: TypeAlias = ScalarLike | Callable[[Scalar], ArrayLike]
 
 _GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
+# In steps. All but the outer two are where solvers often read a slope.
+_NODES_AROUND_STEP = (-1.0, 0.0, 0.25, 0.5, 0.75, 1.0, 2.0)
+# A step can't follow a coefficient whose slopes and change differ by this factor.
+_STEEP = 1.25
+_ROUNDINGS = 100
 
 
 def as_coefficient(x: Coefficient) -> Coefficient:
@@ -148,3 +153,40 @@ def jump_between(coefficient: Coefficient, t0: Scalar, t1: Scalar) -> Scalar | N
     rise = (t1 - t0) * sum(slopes) / len(slopes)
     has_switched = switches_between(read, t0, t1)
     return jnp.where(has_switched, value(t1) - value(t0) - rise, 0)
+
+
+class _Bridged(Module):
+    """A coefficient or, if it is too steep for a step, its secant over that step."""
+
+    coefficient: Coefficient
+    t0: Scalar
+    first: Scalar
+    rate: Scalar
+    is_steep: Flag
+
+    def __call__(self, t: Scalar) -> Scalar:
+        secant = self.first + self.rate * (t - self.t0)
+        return jnp.where(self.is_steep, secant, evaluate(self.coefficient, t))
+
+
+def bridged(coefficient: Coefficient, t0: Scalar, t1: Scalar) -> Coefficient:
+    """It, in a form whose slopes in a step tell how much it changes there."""
+    value = lambda t: evaluate(coefficient, from_right(t))
+    if not may_switch(coefficient) or switch_reader(value, t0) is None:
+        return coefficient
+    h = t1 - t0
+    ts = t0 + h * jnp.array(_NODES_AROUND_STEP, t0.dtype)
+    values = jax.vmap(value)(ts)
+    first, last = value(t0), value(t1)
+    slopes = jax.vmap(lambda t: slope(coefficient, from_right(t)))(ts[1:-1])
+    by_slopes = h * abs(slopes).max()
+    rounding = _ROUNDINGS * float(jnp.finfo(h.dtype).eps) * abs(first)
+    misses_spike = abs(last - first) > _STEEP * by_slopes + rounding
+    hits_spike = (
+        by_slopes > _STEEP * (jnp.nanmax(values) - jnp.nanmin(values)) + rounding
+    )
+    # A true jump is carried by `across`.
+    read = switch_reader(value, t0, only_jumps=True)
+    is_steep = (misses_spike | hits_spike) & ~switches_between(read, t0, t1)
+    rate = (last - first) / jnp.where(is_steep, h, 1)
+    return _Bridged(coefficient, t0, first, rate, is_steep)

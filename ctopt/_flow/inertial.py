@@ -15,6 +15,7 @@ from .base import AbstractInertialFlow
 from .coefficient import (
     Coefficient,
     as_coefficient,
+    bridged,
     damping_and_force,
     evaluate,
     from_right,
@@ -157,6 +158,11 @@ class ISHD(_AbstractDampedFlow):
             return y
         w, u = y
         return w, combine((1, u), (jump, gradient(f, w)))
+
+    def within_step(self, t0: Scalar, t1: Scalar) -> "ISHD":
+        # The field holds β̇, of which a step's few stages must get the right sum.
+        beta = bridged(self.beta, t0, t1)
+        return self if beta is self.beta else eqx.tree_at(lambda f: f.beta, self, beta)
 
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         speed = evaluate(self.kick, t0) if v0 is None else largest(v0)

@@ -171,6 +171,8 @@ class Method(Module):
             moved = self.flow.across(term.t0, term.t1, state.y, shared)
             if moved is not state.y:
                 jump, f = subtract(moved, state.y), shared
+            flow = self.flow.within_step(term.t0, term.t1)
+            term = dataclasses.replace(term, vector_field=flow)
         memory = with_typed_keys(state.solver_state)
         step = Step(
             *self.stepper.step(term, term.t0, term.t1, state.y, f, memory, made_jump)
