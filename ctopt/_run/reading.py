@@ -70,10 +70,11 @@ def _read(
     quantity: Quantity, axes: int, data: Setup, own: Setup, clocks: Array, ys: Rows
 ) -> Rows:
     def read_member(own: Setup, clocks: Array, ys: Rows) -> Rows:
-        read = _reader(eqx.combine(own, data), quantity)
+        setup = eqx.combine(own, data)
+        read = _reader(setup, quantity)
         if clocks.ndim == 0:
             return read(clocks, ys)
-        size = block_size(row(ys, 0))
+        size = None if setup.calls_host else block_size(row(ys, 0))
         return jax.lax.map(lambda pair: read(*pair), (clocks, ys), batch_size=size)
 
     for _ in range(axes):

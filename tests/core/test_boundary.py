@@ -308,3 +308,16 @@ def test_a_pickled_run_keeps_its_own_numbers(monkeypatch):
     run = ctopt.iterate(DESCENT, scaled, 1.0, 0.1, 1)
     monkeypatch.setitem(globals(), "rate", 3.0)
     assert pickle.loads(cloudpickle.dumps(run)).values[0] == 0.5
+
+
+def test_a_run_is_not_read_through_a_callback_that_has_changed():
+    factor = 1.0
+    field = ctopt.Operator(lambda w: jax.pure_callback(lambda w: factor * w, w, w))
+    run = ctopt.iterate(DESCENT, field, 1.0, 0.1, 1)
+    close(run.gradient_norms, [1, 0.9])
+    close(ctopt.resume(run, num_steps=1).w, 0.81)
+    factor = 3.0
+    for late in (lambda: run.gradient_norms, lambda: ctopt.resume(run, num_steps=1)):
+        with pytest.raises(ValueError, match="host callback"):
+            late()
+    close(run.ws, [1, 0.9])

@@ -78,6 +78,14 @@ def test_a_transformation_before_it_acts_or_is_refused(first):
     close(ours, train(optax.chain(first, optax.sgd(0.5)), jnp.ones(()), 3)[0])
 
 
+def test_a_transformation_that_seldom_acts_is_refused():
+    once = optax.scale_by_schedule(lambda count: jnp.where(count == 5, 0.5, 1))
+    optimizer = optax.chain(once, ctopt.to_optax(ctopt.extragradient(), 0.1))
+    train(optimizer, jnp.ones(()), 5)
+    with pytest.raises(ValueError, match="`grads` is not the gradient"):
+        train(optimizer, jnp.ones(()), 6)
+
+
 def test_a_loss_that_takes_any_keywords():
     optimizer = ctopt.to_optax(ctopt.extragradient(), 0.25)
     loss = lambda w, **kwargs: kwargs["scale"] * bowl(w)

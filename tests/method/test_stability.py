@@ -110,3 +110,15 @@ def test_where_eigenvalues_do_not_decide(method, reason):
 def test_leapfrog_on_a_rotation():
     method = ctopt.Method(ctopt.GradientFlow(), diffrax.LeapfrogMidpoint())
     assert ctopt.max_stable_step(method, [1j]) == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize("last_share", [0.0, 0.1])
+def test_a_schedule_must_be_stable_before_it_has_decayed(last_share):
+    schedule = lambda step: optax.cosine_decay_schedule(step, 1000, last_share)
+    method = ctopt.from_optax(lambda step: optax.sgd(schedule(step)))
+    limit = ctopt.max_stable_step(method, [1, 4])
+    shares = np.asarray(schedule(1.0)(np.arange(1000.0)))
+    peak = lambda step: np.cumsum(np.log10(abs(1 - 4 * step * shares))).max()
+    assert peak(0.98 * limit) < 6 < peak(1.02 * limit)
+    assert ctopt.spectral_radius(method, [1, 4], 1.1 * limit) > 1
+    assert ctopt.max_stable_step(method, [1, 4], k=10**6) > 4.99
