@@ -37,6 +37,8 @@ _FLAT = 16
 # If the signal still changes by this share between times that differ by rounding, its
 # least value is unknown.
 _UNRESOLVED = 0.05
+# But if a root follows within so many roundings, that was the noise on the way to it.
+_NOISE_BEFORE_ROOT = 300
 
 
 class Crossing(NamedTuple):
@@ -55,6 +57,7 @@ class _Search(NamedTuple):
     is_narrowed: Flag  # To a root or a minimum, from a longer span.
     num_minima: Count  # Those that are behind it.
     blur: Scalar  # No span as short as this is searched for minima.
+    first_doubt: Scalar  # Where a dip was too short to judge, or infinity.
     is_over: Flag
     crossing: Crossing
 
@@ -184,21 +187,26 @@ def first_crossing(
         blur = jnp.where(is_past, _OUT_OF_NOISE * old.blur, rounding)
 
         is_unclear = is_finest & is_past & ~has_root & _is_unresolved(signal)
+        is_root = is_finest & has_root
+        doubt = jnp.minimum(old.first_doubt, jnp.where(is_unclear, old.start, jnp.inf))
+        start = jnp.where(narrows, suspect.start, old.end)
+        is_left_in_doubt = start > doubt + _NOISE_BEFORE_ROOT * rounding
         is_whole = (old.start == t0) & (old.end == t1) & ~is_finest
         crossing = Crossing(
-            is_found=(is_finest & has_root) | is_unclear,
-            is_unclear=is_unclear,
+            is_found=is_root | jnp.isfinite(doubt),
+            is_unclear=~is_root & jnp.isfinite(doubt),
             turns=jnp.where(is_whole, _turns(signal), old.crossing.turns),
-            t=jnp.where(has_root, suspect.end, old.start),
+            t=jnp.where(is_root, suspect.end, jnp.minimum(doubt, t1)),
         )
         return _Search(
-            start=jnp.where(narrows, suspect.start, old.end),
+            start=start,
             end=jnp.where(narrows, suspect.end, onward),
             guess=jnp.where(narrows, suspect.guess, jnp.nan),
             is_narrowed=narrows,
             num_minima=old.num_minima + is_past.astype("int32"),
             blur=jnp.where(narrows, old.blur, blur),
-            is_over=crossing.is_found | (~narrows & ~(old.end < t1)),
+            first_doubt=doubt,
+            is_over=is_root | is_left_in_doubt | (~narrows & ~(old.end < t1)),
             crossing=crossing,
         )
 
@@ -210,6 +218,7 @@ def first_crossing(
         is_narrowed=no,
         num_minima=jnp.int32(0),
         blur=rounding,
+        first_doubt=jnp.full_like(t0, jnp.inf),
         is_over=no,
         crossing=Crossing(is_found=no, is_unclear=no, turns=jnp.int32(0), t=t1),
     )
