@@ -56,6 +56,13 @@ def called_body(equation: JaxprEqn) -> ClosedJaxpr | None:
     return equation.params.get(key)
 
 
+def is_lookup(equation: JaxprEqn) -> bool:
+    """Whether it finds its second operand among the knots in its first."""
+    return (
+        equation.primitive.name == "jit" and equation.params["name"] == "searchsorted"
+    )
+
+
 def is_jump(equation: JaxprEqn) -> bool:
     """Whether its result can jump as its float operands change."""
     name, operands = equation.primitive.name, equation.invars

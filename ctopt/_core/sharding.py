@@ -8,6 +8,16 @@ import jax
 from jax.sharding import PartitionSpec, auto_axes, use_abstract_mesh
 from jaxtyping import Array, PyTree
 
+from .tracing import is_traced
+
+
+def may_be_sharded(tree: PyTree[Array]) -> bool:
+    """Whether any array lies on several devices. Under `jit` that is not yet known."""
+    if jax.device_count() == 1:
+        return False
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    return is_traced(arrays) or any(len(x.devices()) > 1 for x in arrays)
+
 
 def _specs_like(states: PyTree[Array], results: PyTree) -> PyTree[PartitionSpec]:
     """Shard each result as the state's array of its shape is, rows of them too.

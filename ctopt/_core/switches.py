@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .equations import apply, called_body, interpret, is_float_atom
+from .equations import apply, called_body, interpret, is_float_atom, is_lookup
 from .types import Flag, Scalar
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
@@ -112,9 +112,8 @@ def _find(closed: ClosedJaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
         name, parameters = equation.primitive.name, equation.params
         is_timed = any(isinstance(x, _Timed) for x in operands)
         is_known = all(x is not _UNKNOWN for x in operands)
-        is_lookup = name == "jit" and parameters["name"] == "searchsorted"
         body = called_body(equation)
-        if is_timed and body is not None and not is_lookup:
+        if is_timed and body is not None and not is_lookup(equation):
             return interpret(body, operands, visit)  # pyright: ignore[reportArgumentType]
         if is_timed and name == "cond":
             for branch in parameters["branches"]:
@@ -125,7 +124,7 @@ def _find(closed: ClosedJaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
         results = apply(equation, values)
         if not is_timed:
             return results
-        if is_lookup:
+        if is_lookup(equation):
             knots, point = map(jnp.asarray, values)
             found.append((results[0], point - knots[results[0] - 1]))
         elif name in ("scan", "while"):

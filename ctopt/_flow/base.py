@@ -134,15 +134,6 @@ class GradientFlow(AbstractFlow):
         return jax.tree.map(jnp.negative, gradient(f, y))
 
 
-def parts_of(flow: object, y: Y) -> list[PyTree[Array]]:
-    """The position and the velocity, which have different units, or else the state."""
-    is_inertial = isinstance(flow, AbstractFlow) and flow.is_inertial
-    is_pair = is_inertial and flow.holds_position  # pyright: ignore[reportAttributeAccessIssue]
-    if is_pair and jax.tree.structure(y[0]) == jax.tree.structure(y[1]):
-        return list(y)
-    return [y]
-
-
 def overrides(flow: AbstractFlow, method: str) -> bool:
     return getattr(type(flow), method) is not getattr(AbstractFlow, method)
 

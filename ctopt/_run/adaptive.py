@@ -27,7 +27,8 @@ from .._core.tree import (
     without_derivatives,
 )
 from .._core.types import Count, CountLike, Flag, Params, Rows, Scalar, SolverState, Y
-from .._problem.base import Problem
+from .._flow.flat import FlatFlow, Layout
+from .._flow.parts import parts_of
 from .._problem.divergence import Baseline
 from .._problem.memo import Memoized
 from .._problem.snapshot import count_gradients
@@ -37,6 +38,7 @@ from .error_scale import Scales
 from .flow_state import FlowState, LastRestart, Tolerances
 from .pieces import Epoch, Piece
 from .progress import BarState, progress_meter
+from .regrowth import may_have_regrown
 from .restart import MOST_RESTARTS, restarted
 from .segment import (
     Budget,
@@ -47,7 +49,7 @@ from .segment import (
     monitor_for,
     solve_segment,
 )
-from .setup import UNTIL_IS_NAN
+from .setup import UNTIL_IS_NAN, Setup
 
 # The first step is a part of the time in which the state would change by its own size,
 # unless that time is negligible, and at most a part of the whole span.
@@ -104,7 +106,6 @@ class FlowStart(NamedTuple):
     v: Params | None
     t0: Scalar
     tolerances: Tolerances
-    y: Y | None = None  # The flow's state, if it is not to be made from w and v.
 
 
 class Restarts(NamedTuple):
@@ -120,6 +121,7 @@ class Run(NamedTuple):
     first_t: Scalar  # Where it began, for the progress bar.
     restarts: Restarts | None
     opening: Outcome  # What the checks of its start found.
+    layout: Layout | None  # If its states are flat.
 
 
 class Leg(NamedTuple):
@@ -128,6 +130,7 @@ class Leg(NamedTuple):
     run: Run
     rows: Rows  # From the first that earlier legs did not fill.
     outcome: Outcome
+    may_have_regrown: Flag
     wants_other_solver: Flag
     wants_new_epoch: Flag  # Its steps have become too short to add to the time.
     pause: Pause
@@ -144,16 +147,25 @@ def _price(plan: FlowPlan, state: FlowState, solver_state: SolverState) -> Price
     return price_of(stepper, plan.terms, state.clock, state.y, problem, solver_state)
 
 
-def _prime(plan: FlowPlan, make_state: Callable[[Problem], FlowState]) -> _Primed:
+def _remembering(plan: FlowPlan) -> FlowPlan:
+    flow = plan.setup.flow
+    if not isinstance(flow, FlatFlow):
+        return plan
+    flow = FlatFlow(flow.flow, flow.layout.remembering())
+    return plan._replace(setup=plan.setup._replace(flow=flow))
+
+
+def _prime(plan: FlowPlan, make_state: Callable[[Setup], FlowState]) -> _Primed:
     """A state with its slope and its solver's memory, which share their gradients."""
 
     def prime() -> _Primed:
         f = Memoized(plan.setup.problem)
-        state = make_state(f)
+        sharing = _remembering(plan)
+        state = make_state(sharing.setup._replace(problem=f))
         t, y = state.clock, state.y
-        memory = plan.stepper(state).init(plan.terms, t, t, y, f)
+        memory = plan.stepper(state).init(sharing.terms, t, t, y, f)
         return _Primed(
-            state, plan.setup.flow(t, y, f), jax.tree.map(jnp.asarray, memory)
+            state, sharing.setup.flow(t, y, f), jax.tree.map(jnp.asarray, memory)
         )
 
     primed = prime()
@@ -181,11 +193,10 @@ def _with_first_step(plan: FlowPlan, state: FlowState, slope: Y) -> FlowState:
     return dataclasses.replace(state, h=h, tolerances=tolerances, last_restart=last)
 
 
-def _start_state(plan: FlowPlan, start: FlowStart, f: Problem) -> FlowState:
-    y = start.y
-    if y is None:
-        y = plan.setup.flow.init(start.t0, start.w, f, start.v)
-    state = FlowState.at(start.t0, y, start.tolerances, Baseline.at(f, start.w))  # pyright: ignore[reportArgumentType]
+def _start_state(plan: FlowPlan, start: FlowStart, setup: Setup) -> FlowState:
+    f = setup.problem
+    y = setup.flow.init(start.t0, start.w, f, start.v)
+    state = FlowState.at(start.t0, y, start.tolerances, Baseline.at(f, start.w))
     if plan.restart is None:
         return state
     first = LastRestart(w=start.w, h=state.h, is_armed=jnp.bool_(True))
@@ -214,18 +225,33 @@ def _from_now(plan: FlowPlan, state: FlowState) -> tuple[Epoch, Piece | None]:
     return epoch, monitor_for(plan, state, epoch).piece_at(state.clock, state.y)
 
 
+def _layout(plan: FlowPlan, origin: FlowStart | FlowState) -> Layout | None:
+    if not plan.may_flatten:
+        return None
+    flow = plan.setup.flow
+    if isinstance(origin, FlowState):
+        y = origin.y
+    else:
+        init = lambda: flow.init(origin.t0, origin.w, plan.setup.problem, origin.v)
+        y = jax.eval_shape(init)
+    return Layout.of(y, num_parts=len(parts_of(flow, y)))
+
+
 def open_run(
     plan: FlowPlan, origin: FlowStart | FlowState, checks: Sequence[Check]
 ) -> Run:
     """Get ready to run from a start or a state. `checks` are those that are traced."""
+    layout = _layout(plan, origin)
+    plan = plan.in_layout(layout)
     setup = plan.setup
     if isinstance(origin, FlowStart):
         primed = _prime(plan, functools.partial(_start_state, plan, origin))
     else:
-        primed = _prime(plan, lambda f: origin)
+        y = origin.y if layout is None else layout.ravel(origin.y)
+        primed = _prime(plan, lambda _: dataclasses.replace(origin, y=y))
     state = _with_first_step(plan, primed.state, primed.slope)
     shift = state.t - state.clock
-    if isinstance(origin, FlowStart) and origin.y is None:
+    if isinstance(origin, FlowStart):
         own_checks = setup.check_start(
             origin.w, origin.v, state.baseline, state.t, plan.t1
         )
@@ -257,13 +283,14 @@ def open_run(
     if plan.restart is not None:
         times = jnp.full(MOST_RESTARTS + 1, jnp.inf, state.t.dtype)
         restarts = Restarts(times, count=jnp.int32(0))
-    return Run(flight, ts, state.t, restarts, opening=first_fault(checks, state.t))
+    return Run(flight, ts, state.t, restarts, first_fault(checks, state.t), layout)
 
 
 def change_solver(plan: FlowPlan, run: Run) -> Run:
     """Get ready to go on with the plan's solver, in place of another."""
+    plan = plan.in_layout(run.layout)
     flight = run.flight
-    state, _, solver_state = _prime(plan, lambda f: flight.state)
+    state, _, solver_state = _prime(plan, lambda _: flight.state)
     flight = flight._replace(
         state=dataclasses.replace(
             state, is_stiff=jnp.bool_(plan.stepper(state).is_stiff)
@@ -274,13 +301,15 @@ def change_solver(plan: FlowPlan, run: Run) -> Run:
     return run._replace(flight=flight)
 
 
+def _in_new_epoch(plan: FlowPlan, flight: Flight) -> Flight:
+    epoch, piece = _from_now(plan, flight.state)
+    elapsed = jnp.zeros_like(flight.elapsed)
+    return flight._replace(epoch=epoch, elapsed=elapsed, piece=piece)
+
+
 def begin_epoch(plan: FlowPlan, run: Run) -> Run:
     """Count the time from where the run stands, so that shorter steps add to it."""
-    epoch, piece = _from_now(plan, run.flight.state)
-    elapsed = jnp.zeros_like(run.flight.elapsed)
-    return run._replace(
-        flight=run.flight._replace(epoch=epoch, elapsed=elapsed, piece=piece)
-    )
+    return run._replace(flight=_in_new_epoch(plan.in_layout(run.layout), run.flight))
 
 
 def merge_rows(rows: Rows, first: CountLike, new: Rows) -> Rows:
@@ -296,20 +325,17 @@ def merge_rows(rows: Rows, first: CountLike, new: Rows) -> Rows:
 def _after_restart(plan: FlowPlan, flight: Flight) -> Flight:
     travel = flight.control.scales.travel[0]
     state, _, solver_state = _prime(
-        plan, lambda f: restarted(plan.setup, flight.state, travel, f)
+        plan, lambda setup: restarted(setup, flight.state, travel)
     )
-    epoch, piece = _from_now(plan, state)
     signal = plan.setup.signal(state.t, state.clock, state.y)
-    return flight._replace(
+    flight = flight._replace(
         state=state,
         solver_state=solver_state,
         control=flight.control._replace(h=state.h),
-        epoch=epoch,
-        elapsed=jnp.zeros_like(flight.elapsed),
-        piece=piece,
         # The velocity jumps, and so may `until`.
         has_stopped=flight.has_stopped if signal is None else ~(signal >= 0),
     )
+    return _in_new_epoch(plan, flight)
 
 
 class _Restarting(NamedTuple):
@@ -403,6 +429,7 @@ def advance(plan: FlowPlan, run: Run, budget: Count | None) -> Leg:
     """Go on to the end, a stop or a failure. It pauses when its `budget` is spent,
     or if the plan watches for stiffness and another solver would be cheaper.
     """
+    plan = plan.in_layout(run.layout)
     before = run.flight
     limit = None if budget is None else Budget(before.control.units, budget)
     if plan.restart is None:
@@ -433,6 +460,7 @@ def advance(plan: FlowPlan, run: Run, budget: Count | None) -> Leg:
         run=run._replace(flight=flight, restarts=restarts),
         rows=with_rows_where(segment.rows, has_arrived & is_unfilled, last_row),
         outcome=run.opening.followed_by(ending),
+        may_have_regrown=may_have_regrown(plan, flight),
         wants_other_solver=is_paused & wants_other,
         wants_new_epoch=(segment.result == RESULTS.dt_min_reached)
         & (flight.elapsed > 0)

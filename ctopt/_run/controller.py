@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array, Float
 
-from .._core.tree import largest, subtract, valued_at, where, without_derivatives
+from .._core.tree import valued_at, where, without_derivatives
 from .._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
 from .error_scale import Conditions, Move, Scales, is_rough, measure
@@ -36,6 +36,8 @@ _SIGNAL_ALLOWANCE = 10
 # The step times a rate of growth is at most this, and less for a tight tolerance.
 _LONGEST_GROWTH = 1.5
 _GROWTH_ALLOWANCE = 1000
+# A stiff solver sees growth only where a step begins, so it takes at least so many.
+_FEWEST_STIFF_STEPS = 20
 # How much a step may grow after `until` turned in it 0, 1, 2 and more times.
 _MOST_FACTOR_BY_TURNS = (5, 2, 1, 0.3)
 
@@ -145,15 +147,14 @@ class ErrorControl(AbstractPart):
     tolerances: Tolerances
     is_stiff: bool
     first_speed: Scalar  # The largest entry of the slope at the origin.
+    follows_decay: bool
 
     def _is_scale_free(
-        self, error: Scalar, h: Scalar, attempt: Attempt, old: Control
+        self, error: Scalar, h: Scalar, moved: Scalar, attempt: Attempt, old: Control
     ) -> Flag:
         """Whether this is a start such as √t, whose relative error no step cuts."""
         is_first = jnp.all(old.scales.travel == 0) & (old.last_error > 1)
-        is_flat = h * self.first_speed <= _FLAT_START * largest(
-            subtract(attempt.y1, attempt.y0)
-        )
+        is_flat = h * self.first_speed <= _FLAT_START * moved
         is_same = abs(error / old.last_error - 1) < _SAME_ERROR
         return is_first & is_flat & is_same & (h <= _instant(attempt.end))
 
@@ -172,14 +173,21 @@ class ErrorControl(AbstractPart):
         h = jnp.minimum(attempt.t1 - attempt.t0, old.h)
         move = Move(self.origin, attempt.y0, attempt.y1, attempt.report.error)
         now = Conditions(
-            h, old.last_h, old.slack, old.roughness > _ROUGH, self.is_stiff
+            h=h,
+            last_h=old.last_h,
+            slack=old.slack,
+            is_kinked=old.roughness > _ROUGH,
+            is_stiff=self.is_stiff,
+            follows_decay=self.follows_decay,
         )
         measured = measure(self.flow, move, old.scales, self.tolerances, now)
         error = self._with_riders(measured.error, attempt.report, old.slack)
         error = jnp.where(
             jnp.isnan(error), jnp.inf, jnp.maximum(error, _SMALLEST_ERROR)
         )
-        error = jnp.where(self._is_scale_free(error, h, attempt, old), _SAFETY, error)
+        moved = measured.kept.travel.max()
+        is_scale_free = self._is_scale_free(error, h, moved, attempt, old)
+        error = jnp.where(is_scale_free, _SAFETY, error)
         keep = error <= 1
 
         next_h = h * _step_factor(error, attempt.error_order, old)
@@ -201,6 +209,7 @@ class FollowGrowth(AbstractPart):
 
     inner: AbstractPart
     rtol: Scalar
+    is_stiff: bool
 
     def __call__(self, attempt: Attempt, old: Control) -> Verdict:
         verdict = self.inner(attempt, old)
@@ -215,9 +224,30 @@ class FollowGrowth(AbstractPart):
         rejects = verdict.keep & (factor < 0.5) & (old.last_error <= 1)
         least = jnp.where(rejects, _LEAST_FACTOR, 1).astype(factor.dtype)
         h = jnp.minimum(new.h, jnp.fmax(factor * new.last_h, least * old.h))
+        if self.is_stiff:
+            h = jnp.minimum(h, attempt.end / _FEWEST_STIFF_STEPS)
         return verdict.with_control(
             h=h, last_error=jnp.where(rejects, jnp.inf, new.last_error)
         )._replace(keep=verdict.keep & ~rejects)
+
+
+class EnterStrips(AbstractPart):
+    """Ends a step inside a narrow feature of the field, where its error can be seen."""
+
+    inner: AbstractPart
+
+    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
+        verdict = self.inner(attempt, old)
+        if attempt.report.clear_share is None:
+            return verdict
+        new = verdict.control
+        h = attempt.report.clear_share * new.last_h
+        # A path that slides along kinks passes several in each step, and sees them.
+        cuts = verdict.keep & (attempt.report.clear_share < 1) & (old.slack == 1)
+        cuts &= (old.roughness <= _TOO_ROUGH) & (h > _instant(attempt.t1))
+        return verdict.with_control(h=jnp.where(cuts, h, new.h))._replace(
+            keep=verdict.keep & ~cuts
+        )
 
 
 class FollowSignal(AbstractPart):

@@ -10,16 +10,16 @@ A part of the state is the position or the velocity. Two tests must pass by defa
 With an `atol` there is the second test alone, in the usual form, on the whole state.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
-from .._core.tree import largest, subtract
+from .._core.tree import subtract
 from .._core.types import Flag, Scalar, Y
-from .._flow.base import AbstractFlow, parts_of
+from .._flow.base import AbstractFlow
+from .._flow.parts import from_parts, part_sizes, parts_of
 from .flow_state import Tolerances
 
 # A part that falls towards zero is followed down to this share of its travel. For the
@@ -40,6 +40,10 @@ _BLUR_SHARE = 0.3
 _CANCELLATION = {4: 8, 8: 256}
 # A coordinate whose error proves to be noise is then allowed this many times that.
 _ABOVE_NOISE = 30
+# A step with this relative error in a coordinate loses its digits. With that one, any
+# growth is the solver's own.
+_LOST = 1e-3
+_UNSTABLE = 1e-1
 
 
 def _underflow(like: Array) -> float:
@@ -48,9 +52,14 @@ def _underflow(like: Array) -> float:
     return float(limits.tiny) / float(limits.eps)
 
 
+def _infinite(like: Array) -> Array:
+    return jnp.full_like(like, jnp.inf)
+
+
 class Scales(NamedTuple):
     travel: Float[Array, " parts"]  # The farthest that each has been from the start.
     floors: Y  # The error that each coordinate may have at zero.
+    troughs: Y  # The least size of each since it lost its digits, if it has.
     last_miss: Scalar  # The largest error that failed its own test in the last attempt.
 
     @classmethod
@@ -58,23 +67,22 @@ class Scales(NamedTuple):
         cls, flow: AbstractFlow, y: Y, slope: Y, tolerances: Tolerances
     ) -> "Scales":
         w, *rest = parts_of(flow, y)
-        # A coordinate that starts flat at zero has no size of its own to go by.
-        has_size = lambda *x: jnp.any(jnp.stack(x) != 0, axis=0)
         rates = parts_of(flow, slope)
-        is_sized = jax.tree.map(has_size, w, *rates)
-        none = jax.tree.map(jnp.zeros_like, rest)
-        flags = jax.tree.structure(y).unflatten(jax.tree.leaves([is_sized, none]))
 
-        def floor(flag: Array, like: Array) -> Array:
-            own = jnp.where(flag.astype(bool), _underflow(like), jnp.inf).astype(
-                like.dtype
-            )
-            return jnp.where(tolerances.has_atol, tolerances.atol, own)
+        def own_floor(*values: Array) -> Array:
+            # A coordinate that starts flat at zero has no size of its own to go by.
+            has_size = jnp.any(jnp.stack(values) != 0, axis=0)
+            like = values[0]
+            return jnp.where(has_size, _underflow(like), jnp.inf).astype(like.dtype)
 
+        untested = jax.tree.map(_infinite, rest)
+        floors = from_parts(flow, [jax.tree.map(own_floor, w, *rates), *untested], y)
+        or_atol = lambda floor: jnp.where(tolerances.has_atol, tolerances.atol, floor)
         zero = jnp.zeros_like(tolerances.rtol)
         return cls(
             travel=jnp.stack([zero] * len(rates)),
-            floors=jax.tree.map(floor, flags, y),
+            floors=jax.tree.map(or_atol, floors),
+            troughs=jax.tree.map(_infinite, y),
             last_miss=zero,
         )
 
@@ -88,54 +96,6 @@ class Move(NamedTuple):
     error: Y
 
 
-class Measure(NamedTuple):
-    error: Scalar  # In units of the tolerance.
-    kept: Scales  # If the step is kept,
-    retried: Scales  # and if it is not.
-
-
-def _sizes(y0: PyTree[Array], y1: PyTree[Array]) -> PyTree[Array]:
-    return jax.tree.map(lambda a, b: jnp.maximum(abs(a), abs(b)), y0, y1)
-
-
-def _ratio(error: Array, allowed: Array) -> Array:
-    return jnp.where(error == 0, 0, abs(error) / allowed)
-
-
-def _size_of_movers(part: Move) -> Scalar:
-    """A coordinate that has not moved says nothing of the scale, however large."""
-    if_moved = lambda size, a, b: jnp.where(a == b, 0, size)
-    sizes = _sizes(part.y0, part.y1)
-    return largest(jax.tree.map(if_moved, sizes, part.y1, part.origin))
-
-
-def _visible_error(part: Move, eps: float) -> Scalar:
-    """The largest that is not lost in its coordinate's rounding."""
-    visible = lambda error, y: jnp.where(abs(error) <= eps * abs(y), 0, error)
-    return largest(jax.tree.map(visible, part.error, part.y0))
-
-
-def _part_error(
-    parts: Sequence[Move], travel: Array, h: Scalar, rtol: Scalar, least_share: Scalar
-) -> Scalar:
-    eps = float(jnp.finfo(rtol.dtype).eps)
-    sizes = jnp.stack(list(map(_size_of_movers, parts)))
-    shares = jnp.array(SHARES_FOLLOWED[: len(parts)], rtol.dtype)
-    scales = jnp.minimum(sizes + jnp.maximum(shares, least_share) * travel, travel)
-    rounding = eps * sizes + _underflow(rtol)
-    if len(parts) == 2:
-        # The rounding of each of the two limits the accuracy of the other.
-        blur = jnp.where(travel[0] > 0, eps * sizes[0] / travel[0], 1)
-        rounding += jnp.stack(
-            [
-                _CANCELLATION[rtol.dtype.itemsize] * eps * h * sizes[1],
-                _BLUR_SHARE * blur * travel[1],
-            ]
-        )
-    errors = jnp.stack([_visible_error(part, eps) for part in parts])
-    return _ratio(errors, rtol * scales + rounding).max()
-
-
 class Conditions(NamedTuple):
     """What the controller knows of an attempt."""
 
@@ -144,46 +104,105 @@ class Conditions(NamedTuple):
     slack: Scalar
     is_kinked: Flag
     is_stiff: bool
+    follows_decay: bool  # All the way to underflow.
+
+
+class Measure(NamedTuple):
+    error: Scalar  # In units of the tolerance.
+    kept: Scales  # If the step is kept,
+    retried: Scales  # and if it is not.
+
+
+def _ratio(error: Array, allowed: Array) -> Array:
+    return jnp.where(error == 0, 0, abs(error) / allowed)
+
+
+def _allowed_by_part(
+    sizes: Float[Array, " parts"],
+    travel: Float[Array, " parts"],
+    rtol: Scalar,
+    now: Conditions,
+) -> Float[Array, " parts"]:
+    eps = float(jnp.finfo(rtol.dtype).eps)
+    # A path that slides along a kink at zero is held back by the share alone.
+    least = jnp.where(now.slack > 1, 1, jnp.where(now.is_kinked, _SHARE_AT_KINKS, 0))
+    usual = jnp.array(SHARES_FOLLOWED[: len(sizes)], rtol.dtype)
+    shares = jnp.maximum(usual, least.astype(rtol.dtype))
+    scales = jnp.minimum(sizes + shares * travel, travel)
+    allowed = rtol * scales + eps * sizes + _underflow(rtol)
+    if len(sizes) == 1:
+        return allowed
+    # The rounding of each of the two limits the accuracy of the other.
+    cancellation = _CANCELLATION[rtol.dtype.itemsize] * eps * now.h * sizes[1]
+    blur = jnp.where(travel[0] > 0, eps * sizes[0] / travel[0], 1)
+    return allowed + jnp.stack([cancellation, _BLUR_SHARE * blur * travel[1]])
+
+
+def _own_rtol(rtol: Scalar, tolerances: Tolerances, now: Conditions) -> Scalar:
+    allowance = _OWN_ALLOWANCE_IF_STIFF if now.is_stiff else _OWN_ALLOWANCE
+    loosened = jnp.maximum(jnp.minimum(allowance * rtol, _LOOSEST_OWN_RTOL), rtol)
+    return jnp.where(tolerances.has_atol, rtol, loosened)
+
+
+def _depth(now: Conditions) -> float:
+    if now.follows_decay:
+        return 0.0
+    return _OWN_DEPTH_IF_STIFF if now.is_stiff else _OWN_DEPTH
+
+
+def _raised(floors: Y, factor: Scalar, by: Y) -> Y:
+    return jax.tree.map(lambda floor, x: jnp.fmax(floor, factor * x), floors, by)
+
+
+def _trough(old: Array, error: Array, size: Array) -> Array:
+    is_lost = (abs(error) > _LOST * size) | jnp.isfinite(old)
+    lowest = jnp.where(is_lost, jnp.minimum(old, size), old)
+    return jnp.where(abs(error) > _UNSTABLE * size, size, lowest)
 
 
 def measure(
     flow: AbstractFlow, move: Move, old: Scales, tolerances: Tolerances, now: Conditions
 ) -> Measure:
-    h, last_h, slack, is_kinked, is_stiff = now
-    rtol = slack * tolerances.rtol
-    parts = [Move(*x) for x in zip(*(parts_of(flow, y) for y in move), strict=True)]
-    distances = [largest(subtract(part.y1, part.origin)) for part in parts]
-    travel = jnp.maximum(old.travel, jnp.stack(distances))
-    # A path that slides along a kink at zero is held back by the share alone.
-    least_share = jnp.where(slack > 1, 1, jnp.where(is_kinked, _SHARE_AT_KINKS, 0))
-    part_error = _part_error(parts, travel, h, rtol, least_share.astype(rtol.dtype))
-
     has_atol = tolerances.has_atol
-    allowance = _OWN_ALLOWANCE_IF_STIFF if is_stiff else _OWN_ALLOWANCE
-    own_rtol = jnp.maximum(jnp.minimum(allowance * rtol, _LOOSEST_OWN_RTOL), rtol)
-    own_rtol = jnp.where(has_atol, rtol, own_rtol)
-    sizes = _sizes(move.y0, move.y1)
+    rtol = now.slack * tolerances.rtol
+    own_rtol = _own_rtol(rtol, tolerances, now)
+    eps = float(jnp.finfo(rtol.dtype).eps)
+
+    sizes = jax.tree.map(lambda a, b: jnp.maximum(abs(a), abs(b)), move.y0, move.y1)
+    shifts = subtract(move.y1, move.origin)
+    # A coordinate that has not moved says nothing of the scale, however large.
+    if_moved = lambda size, shift: jnp.where(shift == 0, 0, size)
+    if_visible = lambda error, y: jnp.where(abs(error) <= eps * abs(y), 0, error)
     own = lambda error, floor, size: _ratio(error, floor + own_rtol * size)
     ratios = jax.tree.map(own, move.error, old.floors, sizes)
     misses = jax.tree.map(lambda e, r: jnp.where(r > 1, abs(e), 0), move.error, ratios)
-    miss = largest(misses)
-    is_noise = (
-        ~has_atol & is_rough(miss, old.last_miss, h / last_h) & (old.last_miss > 0)
+    distances, sizes_of_movers, errors, own_errors, part_misses = part_sizes(
+        flow,
+        shifts,
+        jax.tree.map(if_moved, sizes, shifts),
+        jax.tree.map(if_visible, move.error, move.y0),
+        ratios,
+        misses,
     )
+    travel = jnp.maximum(old.travel, distances)
+    by_part = _ratio(errors, _allowed_by_part(sizes_of_movers, travel, rtol, now))
 
-    depth = jnp.where(
-        has_atol, 0, (_OWN_DEPTH_IF_STIFF if is_stiff else _OWN_DEPTH) * own_rtol
-    )
-    margin = jnp.where(is_noise & jnp.isfinite(miss), _ABOVE_NOISE, 0).astype(
-        rtol.dtype
-    )
-    raised = lambda factor, by: jax.tree.map(
-        lambda floor, x: jnp.fmax(floor, factor * x), old.floors, by
-    )
+    miss = part_misses.max()
+    is_noise = is_rough(miss, old.last_miss, now.h / now.last_h) & (old.last_miss > 0)
+    is_noise &= ~has_atol & jnp.isfinite(miss)
+    margin = jnp.where(is_noise, _ABOVE_NOISE, 0).astype(rtol.dtype)
+    depth = jnp.where(has_atol, 0, _depth(now) * own_rtol)
     return Measure(
-        error=jnp.maximum(largest(ratios), jnp.where(has_atol, 0, part_error)),
-        kept=Scales(travel, raised(depth, sizes), last_miss=jnp.zeros_like(miss)),
-        retried=Scales(old.travel, raised(margin, misses), last_miss=miss),
+        error=jnp.maximum(own_errors, jnp.where(has_atol, 0, by_part)).max(),
+        kept=Scales(
+            travel=travel,
+            floors=_raised(old.floors, depth, sizes),
+            troughs=jax.tree.map(_trough, old.troughs, move.error, sizes),
+            last_miss=jnp.zeros_like(miss),
+        ),
+        retried=old._replace(
+            floors=_raised(old.floors, margin, misses), last_miss=miss
+        ),
     )
 
 

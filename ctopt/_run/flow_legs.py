@@ -2,6 +2,7 @@
 the default solver may change.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,14 +15,17 @@ from jaxtyping import Array, Float, PyTree
 
 from .._core.compile import Compiler, compiled
 from .._core.equations import inputs_read
-from .._core.faults import Check, Outcome
+from .._core.faults import Check, Outcome, first_fault
 from .._core.inputs import as_array
 from .._core.legs import ProgressBar, run_in_legs
 from .._core.linear import mode_of
+from .._core.loops import update_if
+from .._core.sharding import may_be_sharded
 from .._core.tracing import is_in_forward_mode, is_traced, is_transformed
-from .._core.tree import bytes_of, dtype_of, size_of
-from .._core.types import Count, Flag, Rows, Y
-from .._solver.adapt import explicit_solver
+from .._core.tree import bytes_of, dtype_of, size_of, without_derivatives
+from .._core.types import Count, Flag, FlagLike, Rows, Y
+from .._flow.flat import Layout
+from .._solver.adapt import explicit_solver, for_adaptive_steps
 from .._solver.base import AbstractSolver
 from .._solver.chebyshev import Chebyshev
 from .._solver.rodas import Rodas4
@@ -36,6 +40,7 @@ from .adaptive import (
     open_run,
 )
 from .flow_state import FlowState
+from .regrowth import REGREW, has_regrown
 from .segment import FlowPlan
 
 _DOPRI8_BELOW = 5e-6
@@ -43,6 +48,8 @@ _DOPRI8_BELOW = 5e-6
 # compiles anew. Room for the stages of both would slow a larger run down.
 _LARGEST_WITH_BOTH = 2000
 _LARGEST_DENSE = 400
+# A larger model is not copied into one array, as its runs outlast their compilation.
+_LARGEST_FLAT = 2**22
 # A change of solver waits for so many votes, and for more after each stiff spell.
 _PATIENCE = 15
 _PATIENCE_GROWTH = 8
@@ -115,10 +122,22 @@ def _up_to_stop(run: Run, outcome: Outcome) -> _RowTimes:
     )
 
 
+def _has_regrown(plan: FlowPlan, run: Run) -> Flag:
+    return has_regrown(plan.in_layout(run.layout), run.flight)
+
+
+def _with_regrowth(leg: Leg, has_failed: FlagLike) -> Leg:
+    fault = first_fault([REGREW.when(has_failed)], leg.run.flight.state.t)
+    return leg._replace(outcome=leg.outcome.followed_by(fault))
+
+
 def _in_one_leg(
     plan: FlowPlan, origin: FlowStart | FlowState, checks: Sequence[Check]
 ) -> Leg:
-    return advance(plan, open_run(plan, origin, checks), None)
+    leg = advance(plan, open_run(plan, origin, checks), None)
+    frozen = without_derivatives((plan, leg.run))
+    confirm = lambda: _has_regrown(*frozen)
+    return _with_regrowth(leg, update_if(leg.may_have_regrown, confirm, np.False_))
 
 
 _with_own_derivative = eqx.filter_custom_jvp(_in_one_leg)
@@ -181,7 +200,8 @@ def _needs_new_epoch(plan: FlowPlan, last: Leg) -> bool:
     if not np.asarray(last.wants_new_epoch):
         return False
     state = last.run.flight.state
-    field = lambda t, y: plan.setup.flow(t, y, plan.setup.problem)
+    setup = plan.in_layout(last.run.layout).setup
+    field = lambda t, y: setup.flow(t, y, setup.problem)
     has_steps = last.run.flight.control.steps < plan.max_steps
     return bool(has_steps) and not inputs_read(field, state.clock, state.y)
 
@@ -205,11 +225,12 @@ def _run_switching(
             last = _run_legs(compiler, run, last.rows, bar)
             continue
         if plan.patience is None or not np.asarray(last.wants_other_solver):
-            return last
+            break
         if choices[-1].solver.is_stiff:
             choices.append(_explicit(plan, origin, is_whole=False))
         else:
-            choices.append(_stiff(plan, last.run.flight.state))
+            run = last.run
+            choices.append(_stiff(plan.in_layout(run.layout), run.flight.state))
             patience = patience * _PATIENCE_GROWTH
         compiler = Compiler(
             plan._replace(solver=choices[-1].solver, patience=patience), like
@@ -217,6 +238,25 @@ def _run_switching(
         last = _run_legs(
             compiler, compiler.call(change_solver, last.run), last.rows, bar
         )
+    if not (
+        np.asarray(last.may_have_regrown) and compiler.call(_has_regrown, last.run)
+    ):
+        return last
+    if plan.follows_decay:
+        return _with_regrowth(last, True)
+    del choices[1:]
+    return _run_switching(plan._replace(follows_decay=True), origin, choices, bar)
+
+
+def _may_flatten(plan: FlowPlan, like: Y) -> bool:
+    assert plan.solver is not None
+    is_taken = for_adaptive_steps(plan.solver).takes_flat_state
+    return is_taken and size_of(like) <= _LARGEST_FLAT and not may_be_sharded(like)
+
+
+@compiled
+def _unraveled(layout: Layout, flat: PyTree[Array]) -> PyTree[Y]:
+    return jax.tree.map(layout.unravel, flat)
 
 
 def run_flow(
@@ -231,6 +271,7 @@ def run_flow(
     if plan.solver is None:
         choices.append(_first_choice(plan, origin, is_whole))
         plan = plan._replace(solver=choices[0].solver)
+    plan = plan._replace(may_flatten=_may_flatten(plan, _like(origin)))
     if is_whole:
         if plan.adjoint is None and is_in_forward_mode((plan, origin)):
             # It has both modes, in case a reverse derivative is taken of this one.
@@ -245,10 +286,16 @@ def run_flow(
     rows = _RowTimes(run.ts, count=None, stopped=None)
     if plan.setup.until is not None:
         rows = _up_to_stop(run, last.outcome)
+    state, recorded = run.flight.state, last.rows.recorded
+    if run.layout is not None:
+        ys = recorded if plan.setup.save is None else None
+        y, ys = _unraveled(run.layout, (state.y, ys))
+        state = dataclasses.replace(state, y=y)
+        recorded = ys if plan.setup.save is None else recorded
     return FlowResult(
-        state=run.flight.state,
+        state=state,
         ts=rows.ts,
-        rows=last.rows.recorded,
+        rows=recorded,
         clocks=last.rows.clock,
         restart_times=None if run.restarts is None else run.restarts.times,
         num_rows=rows.count,

@@ -14,7 +14,8 @@ from .._core.linear import linearized, may_jump, mode_of
 from .._core.loops import update_if
 from .._core.tree import combine, scatter_like, subtract
 from .._core.types import Flag, Scalar, Y
-from .tangent import Field, part_sizes
+from .._flow.parts import part_sizes
+from .tangent import Field
 
 _NODES = np.linspace(0, 1, 5)
 _SIMPSON = np.array([1, 0, 4, 0, 1]) / 6
@@ -57,7 +58,7 @@ def _crosses_kink(field: Field, clock: Scalar, y0: Y, y1: Y, rtol: Scalar) -> Fl
     ends = slope(y0), slope(y1)
     unexplained = combine((1, ends[1]), (-1, ends[0]), (-1, integral(_BOOLE)))
     wobble = jax.tree.map(jnp.multiply, y1, scatter_like(y1))
-    size = jnp.maximum(*(part_sizes(flow, end) for end in ends))
+    size = part_sizes(flow, *ends).max(axis=0, keepdims=True)
     noise = part_sizes(flow, linearized(slope, y1, mode)(wobble)) + size
     allowed = (
         _ABOVE_QUADRATURE * part_sizes(flow, integral(_BOOLE - _SIMPSON))

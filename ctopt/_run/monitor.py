@@ -12,18 +12,18 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from .._core.loops import update_if
-from .._core.tree import cast_like, without_derivatives
-from .._core.types import Count, Flag, FlagLike, Scalar, SolverState, Y
+from .._core.tree import cast_like, shapes_of, without_derivatives
+from .._core.types import Count, FlagLike, Scalar, SolverState, Y
 from .._problem.base import Problem
 from .._problem.memo import Memoized
 from .._problem.snapshot import count_gradients
-from .._recurrence.extrapolated import Restart
 from .._solver.base import AbstractSolver, Rates, Step
 from .._solver.terms import ExactStepTerm, Terms
 from .kinks import KinkWatch, watch_for_kinks
 from .pieces import Epoch, Piece, piece_from
 from .setup import Setup
-from .stops import Path, Stop, find_stop
+from .stops import Path, RestartWatch, Stop, find_stop
+from .strips import share_before_strip
 from .tangent import Field, Tangent, first_tangent, step_tangent
 
 
@@ -33,6 +33,7 @@ class Report(NamedTuple):
     error: Y
     units: Scalar  # Of work, as the solver's `Price` counts it.
     rates: Rates | None
+    clear_share: Scalar | None  # Below 1 if the step leaps a narrow feature.
     signal_error: Scalar | None = None  # The relative error of `until`.
     tangent_error: Scalar | None = None  # And that of a derivative.
     turns: Scalar | None = None  # How often a signal turns in this step.
@@ -62,8 +63,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     epoch: Epoch
     end: Scalar  # On the flow's clock.
     rtol: Scalar
-    restart: Restart | None
-    is_armed: Flag
+    restarts: RestartWatch | None
     varied: PyTree[bool] | None  # See `FlowPlan`.
 
     @property
@@ -76,7 +76,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     def first_state(
         self, inner: SolverState, piece: Piece | None, elapsed: Scalar, y: Y
     ) -> MonitorState:
-        may_stop = self.setup.until is not None or self.restart is not None
+        may_stop = self.setup.until is not None or self.restarts is not None
         tangent = None
         if self.varied is not None:
             field = (self.setup.flow, self.setup.problem)
@@ -116,13 +116,14 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             error=judged.error,
             units=jnp.asarray(units, t0.dtype),
             rates=self.solver.rates(term, without_derivatives(judged)),
+            clear_share=self._clear_share(term.t0, y0, judged.y),
         )
         state = state._replace(inner=step.state)
 
         if state.stop is not None:
             dense = self.interpolation_cls(t0=t0, t1=t1, **step.dense_info)
             path = Path(self.setup, self.epoch, state.piece, dense, t0, t1, step.y)
-            stop, turns = find_stop(path, self.restart, self.is_armed, state.stop)
+            stop, turns = find_stop(path, self.restarts, state.stop)
             state = state._replace(stop=stop)
             report = report._replace(
                 turns=turns.astype(t0.dtype), stops=stop.is_found.astype(t0.dtype)
@@ -142,6 +143,12 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             state = state._replace(inner=inner, piece=piece, extra_work=work)
             report = report._replace(next_switch=piece.stop)
         return step._replace(y=y1, error=report, state=state)
+
+    def _clear_share(self, clock: Scalar, y0: Y, y1: Y) -> Scalar | None:
+        setup, clock, y0, y1 = without_derivatives((self.setup, clock, y0, y1))
+        field = lambda y: setup.flow(clock, y, setup.problem)
+        shapes = set(shapes_of(setup.flow.position(y0)))
+        return share_before_strip(field, shapes, y0, y1)
 
     def _take(self, term: ExactStepTerm, y0: Y, inner: SolverState) -> Step:
         problem = self.setup.problem

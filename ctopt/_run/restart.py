@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from .._core.linear import linearized, mode_of
 from .._core.tree import dot, largest, subtract, zeros_like
 from .._core.types import Scalar, Y
-from .._problem.base import Problem
 from .._problem.memo import Memoized
 from .._recurrence.extrapolated import Restart
 from .flow_state import FlowState, LastRestart
@@ -39,7 +38,7 @@ def restart_signal(setup: Setup, rule: Restart, t: Scalar, y: Y) -> Scalar:
     return -dot(f.gradient(flow.position(y)), flow.velocity(t, y, f))
 
 
-def restarted(setup: Setup, state: FlowState, travel: Scalar, f: Problem) -> FlowState:
+def restarted(setup: Setup, state: FlowState, travel: Scalar) -> FlowState:
     """`travel` is the farthest that the position has been from its start."""
     last = state.last_restart
     assert last is not None
@@ -62,7 +61,7 @@ def restarted(setup: Setup, state: FlowState, travel: Scalar, f: Problem) -> Flo
     return dataclasses.replace(
         state,
         clock=state.t0,
-        y=setup.flow.init(state.t0, w, f, zeros_like(w)),
+        y=setup.flow.init(state.t0, w, setup.problem, zeros_like(w)),
         h=h,
         last_restart=LastRestart(w=w, h=h, is_armed=is_armed),
     )

@@ -20,6 +20,7 @@ from .._core.tree import (
     without_derivatives,
 )
 from .._core.types import Count, Flag, Rows, Scalar, SolverState, Y
+from .._flow.flat import FlatFlow, Layout
 from .._recurrence.extrapolated import Restart
 from .._solver.adapt import for_adaptive_steps
 from .._solver.base import AbstractSolver
@@ -27,6 +28,7 @@ from .controller import (
     AbstractPart,
     Control,
     Controller,
+    EnterStrips,
     ErrorControl,
     FollowGrowth,
     FollowSignal,
@@ -39,7 +41,7 @@ from .monitor import Monitor, MonitorState
 from .pieces import Epoch, Piece
 from .progress import progress_meter
 from .setup import Setup
-from .stops import Stop
+from .stops import RestartWatch, Stop
 
 # Reverse mode keeps as many states as fit into this, within the range.
 _CHECKPOINT_BYTES = 2**26
@@ -63,12 +65,22 @@ class FlowPlan(NamedTuple):
     is_precise: bool = False  # Whether the default is Dopri8 at any tolerance.
     lands_on_rows: bool = False  # Even where they could be interpolated.
     shows_bar: bool = False
+    may_flatten: bool = False  # Whether the state may be held as one array.
+    follows_decay: bool = False  # Of each coordinate, all the way to underflow.
     # If the run is differentiated: in which leaves of its flow and problem.
     varied: PyTree[bool] | None = None
 
     @property
     def has_inner_rows(self) -> bool:
         return not (isinstance(self.ts, int) and self.ts == 1)
+
+    def in_layout(self, layout: Layout | None) -> "FlowPlan":
+        """The same plan for a flat state, if there is a layout."""
+        if layout is None:
+            return self
+        varied = self.varied and (FlatFlow(self.varied[0], layout), self.varied[1])
+        setup = self.setup._replace(flow=FlatFlow(self.setup.flow, layout))
+        return self._replace(setup=setup, varied=varied)
 
     def stepper(self, state: FlowState) -> AbstractSolver:
         assert self.solver is not None
@@ -134,9 +146,15 @@ def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPar
     tolerances = flight.state.tolerances
     is_stiff = plan.stepper(flight.state).is_stiff
     part = ErrorControl(
-        plan.setup.flow, flight.origin, tolerances, is_stiff, flight.first_speed
+        flow=plan.setup.flow,
+        origin=flight.origin,
+        tolerances=tolerances,
+        is_stiff=is_stiff,
+        first_speed=flight.first_speed,
+        follows_decay=plan.follows_decay,
     )
-    part = LoosenAtKinks(FollowGrowth(part, tolerances.rtol), tolerances)
+    part = EnterStrips(FollowGrowth(part, tolerances.rtol, is_stiff))
+    part = LoosenAtKinks(part, tolerances)
     if plan.setup.until is not None or plan.restart is not None:
         part = FollowSignal(part)
     if plan.patience is not None:
@@ -152,15 +170,16 @@ def _adjoint(plan: FlowPlan, y: Y) -> diffrax.AbstractAdjoint:
 
 
 def monitor_for(plan: FlowPlan, state: FlowState, epoch: Epoch) -> Monitor:
-    last = state.last_restart
+    restarts = None
+    if plan.restart is not None and state.last_restart is not None:
+        restarts = RestartWatch(plan.restart, state.last_restart.is_armed, state.t0)
     return Monitor(
         solver=plan.stepper(state),
         setup=plan.setup,
         epoch=epoch,
         end=plan.t1 - (epoch.t - epoch.clock),
         rtol=state.tolerances.rtol,
-        restart=plan.restart,
-        is_armed=jnp.bool_(False) if last is None else last.is_armed,
+        restarts=restarts,
         varied=plan.varied,
     )
 

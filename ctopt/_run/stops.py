@@ -21,6 +21,13 @@ from .setup import Setup
 
 # The share of the first step in which no restart is sought.
 _PAST_REST = 0.1
+_JUST_BEFORE = 1e-3
+
+
+class RestartWatch(NamedTuple):
+    rule: Restart
+    is_armed: Flag
+    t0: Scalar  # The clock at rest.
 
 
 class Stop(NamedTuple):
@@ -80,13 +87,17 @@ class Path(eqx.Module):
         y = self.state_at(elapsed)
         return restart_signal(self.setup, rule, self.clock_at(elapsed), y)
 
-    def search_restart(self, rule: Restart, is_armed: Flag) -> Crossing:
+    def search_restart(self, restarts: RestartWatch) -> Crossing:
+        signal = lambda elapsed: self.restart(restarts.rule, elapsed)
         # A flow at rest has a signal of zero, and then of noise for an instant.
-        t0 = jnp.where(self.t0 == 0, _PAST_REST * self.t1, self.t0)
+        past_rest = _PAST_REST * self.t1 - (self.epoch.clock - restarts.t0)
+        # A run that is resumed may begin on a restart, or a rounding past it.
+        first_look = jnp.maximum(past_rest, -_JUST_BEFORE * self.t1)
+        look = jnp.where(self.t0 == 0, first_look, self.t0)
         # A flow that starts uphill must first turn round.
-        seeks = is_armed & (self.restart(rule, t0) > 0)
-        watch = lambda elapsed: jnp.where(seeks, self.restart(rule, elapsed), 1)[None]
-        crossing = self._search(watch, t0)
+        seeks = restarts.is_armed & (signal(look) > 0)
+        watch = lambda elapsed: jnp.where(seeks, signal(elapsed), 1)[None]
+        crossing = self._search(watch, jnp.maximum(look, 0))
         return crossing._replace(is_found=crossing.is_found & ~crossing.is_unclear)
 
 
@@ -110,7 +121,7 @@ def _located(
     return update_if(crossing.is_found, locate, none)
 
 
-def find_stop(path: Path, rule: Restart | None, is_armed: Flag, none: Stop) -> Findings:
+def find_stop(path: Path, restarts: RestartWatch | None, none: Stop) -> Findings:
     """The earlier of the two kinds of stop."""
     frozen = without_derivatives(path)
     found = Findings(none, turns=jnp.int32(0))
@@ -118,11 +129,11 @@ def find_stop(path: Path, rule: Restart | None, is_armed: Flag, none: Stop) -> F
         crossing = frozen.search_until()
         signal = lambda elapsed: path.until(elapsed, path.state_at(elapsed))
         found = Findings(_located(path, signal, crossing, none), crossing.turns)
-    if rule is None:
+    if restarts is None:
         return found
-    crossing = frozen.search_restart(rule, is_armed)
+    crossing = frozen.search_restart(without_derivatives(restarts))
     restart = _located(
-        path, lambda elapsed: path.restart(rule, elapsed), crossing, none
+        path, lambda elapsed: path.restart(restarts.rule, elapsed), crossing, none
     )
     restart = restart._replace(is_restart=restart.is_found)
     stops_first = found.stop.is_found & (

@@ -24,7 +24,8 @@ from .._core.tree import (
     zeros_like,
 )
 from .._core.types import Count, Params, Scalar, Y
-from .._flow.base import AbstractFlow, parts_of
+from .._flow.base import AbstractFlow
+from .._flow.parts import on_users_form, part_sizes, parts_of
 from .._problem.base import Problem
 from .._problem.objective import gradient
 from .error_scale import SHARES_FOLLOWED
@@ -62,10 +63,6 @@ def _direction(tree: PyTree[Array], index: Count) -> PyTree[Array]:
     )
 
 
-def part_sizes(flow: AbstractFlow, y: Y) -> Float[Array, " parts"]:
-    return jnp.stack(list(map(largest, parts_of(flow, y))))
-
-
 def _along(
     function: Callable[[Field, Y], PyTree[Array]],
     field: Field,
@@ -92,7 +89,8 @@ def _first(
     field: Field, varied: PyTree[bool], clock: Scalar, y: Y, index: Count
 ) -> Tangent:
     flow, _ = field
-    direction = combine((_LEAD_OF_STATE, _direction(y, index)))
+    direction = on_users_form(flow, lambda y: _direction(y, index), y)
+    direction = combine((_LEAD_OF_STATE, direction))
 
     def at_rest(field: Field, y: Y) -> Y:
         flow, problem = field
@@ -104,7 +102,8 @@ def _first(
         resting = _along(at_rest, field, varied, y, direction, index)
         direction = where(flow.is_singular(clock), resting, direction)
     own_peaks = jax.tree.map(abs, parts_of(flow, direction)[0])
-    return Tangent(index, direction, part_sizes(flow, direction), own_peaks)
+    (peaks,) = part_sizes(flow, direction)
+    return Tangent(index, direction, peaks, own_peaks)
 
 
 def _step(
@@ -116,10 +115,11 @@ def _step(
 ) -> tuple[Tangent, Scalar]:
     flow, _ = field
     y, error = _along(take_step, field, varied, y0, old.y, old.number)
-    sizes = jnp.maximum(part_sizes(flow, old.y), part_sizes(flow, y))
+    before, after, errors = part_sizes(flow, old.y, y, error)
+    sizes = jnp.maximum(before, after)
     peaks = jnp.maximum(old.peaks, sizes)
     shares = jnp.array(SHARES_FOLLOWED[: len(sizes)], sizes.dtype)
-    relative = part_sizes(flow, error) / (sizes + shares * peaks)
+    relative = errors / (sizes + shares * peaks)
     # A parameter with a huge effect on one coordinate must not hide the others.
     (w, *_), (w_error, *_) = parts_of(flow, y), parts_of(flow, error)
     own_peaks = jax.tree.map(

@@ -68,6 +68,8 @@ class AbstractSolver(diffrax.AbstractSolver, Module):
     has_dense_output: ClassVar[bool] = True
     # It reads the flow's own coefficients, and not only its field.
     splits_flow: ClassVar[bool] = False
+    # It steps any state, so `simulate` may hand it one array, which compiles faster.
+    takes_flat_state: ClassVar[bool] = False
     # It carries the velocity itself over a jump of β.
     follows_jumps: ClassVar[bool] = False
     # Its first state may depend on the problem, and not only on shapes.

@@ -144,6 +144,7 @@ class Chebyshev(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
     interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation
     is_stiff: ClassVar[bool] = True
+    takes_flat_state: ClassVar[bool] = True
 
     accuracy: int = eqx.field(default=2, static=True)
     damping: float = eqx.field(default=2 / 13, static=True, converter=float)

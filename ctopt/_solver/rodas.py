@@ -127,6 +127,7 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
     interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation
     is_stiff: ClassVar[bool] = True
+    takes_flat_state: ClassVar[bool] = True
     _watches_growth: ClassVar[bool] = False
 
     def order(self, terms: Terms) -> int:

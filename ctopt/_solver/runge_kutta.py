@@ -5,7 +5,7 @@ cheap under `vmap`, and lets the choice between two tableaus be a run-time value
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
 import diffrax
 import equinox as eqx
@@ -18,10 +18,8 @@ from .._core.loops import update_if
 from .._core.tree import (
     add,
     combine,
-    dot,
     dtype_of,
     full_precision,
-    largest,
     repeated,
     row,
     subtract,
@@ -30,7 +28,7 @@ from .._core.tree import (
     zeros_like,
 )
 from .._core.types import Count, CountLike, FlagLike, Rows, Scalar, Y
-from .._flow.base import parts_of
+from .._flow.parts import divided_by_part, part_dots, part_sizes
 from .._problem.base import Problem
 from .base import AbstractSolver, Rates, Step, plain_step
 from .terms import Terms, field_of
@@ -185,23 +183,24 @@ class _Interpolation(diffrax.AbstractLocalInterpolation):
         return add(self.y0, _weigh(self.solver.pick(weights), self.increments))
 
 
-def _rates(run: Y, rise: Y, y: Y) -> Float[Array, "2"]:
-    """The rates of decay and growth in a part, whose slope changes by `rise`.
-
-    The decay is NaN if the part shows no mode.
-    """
+def _rates(flow: object, run: Y, rise: Y, y: Y) -> Rates:
+    """Of the mode along `run`, over which the slope changes by `rise`."""
     rounding = _ABOVE_ROUNDING * float(jnp.finfo(dtype_of(y)).eps)
-    size = largest(run)
+    (sizes,) = part_sizes(flow, run)
 
-    def resolved(x: Array, run: Array, y: Array) -> Array:
+    def resolved(change: Y) -> Y:
         # At unit size, so that squares can't underflow.
-        return jnp.where(abs(run) > rounding * abs(y), x / size, 0)
+        unit = divided_by_part(flow, change, sizes)
+        keep = lambda x, run, y: jnp.where(abs(run) > rounding * abs(y), x, 0)
+        return jax.tree.map(keep, unit, run, y)
 
-    run, rise = (jax.tree.map(resolved, x, run, y) for x in (run, rise))
-    along = dot(run, rise)
-    rate = along / dot(run, run)
-    is_one_mode = along * rate > _ALIGNED * dot(rise, rise)
-    return jnp.maximum(jnp.stack([-rate, jnp.where(is_one_mode, rate, 0)]), 0)
+    a, b = resolved(run), resolved(rise)
+    along, run_square, rise_square = part_dots(flow, (a, b), (a, a), (b, b))
+    rate = along / run_square  # NaN for a part that shows no mode.
+    is_one_mode = along * rate > _ALIGNED * rise_square
+    by_part = jnp.maximum(jnp.stack([-rate, jnp.where(is_one_mode, rate, 0)]), 0)
+    # An oscillation turns the position one way and the velocity the other.
+    return Rates(*jnp.nan_to_num(jnp.nanmin(by_part, axis=1)))
 
 
 class _State(NamedTuple):
@@ -216,6 +215,8 @@ class AdaptiveRungeKutta(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
     options: Sequence[diffrax.AbstractERK]
     choice: CountLike = 0
+
+    takes_flat_state: ClassVar[bool] = True
 
     @property
     def size(self) -> int:
@@ -258,10 +259,7 @@ class AdaptiveRungeKutta(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         increments = step.dense_info["increments"]
         rise = _weigh(self.pick(slope_gap), increments)
         run = _weigh(self.pick(point_gap), increments)
-        parts = (parts_of(field_of(terms), x) for x in (run, rise, step.y))
-        # An oscillation turns the position one way and the velocity the other.
-        decay, growth = jnp.nanmin(jnp.stack(list(map(_rates, *parts))), axis=0)
-        return Rates(jnp.nan_to_num(decay), jnp.nan_to_num(growth))
+        return _rates(field_of(terms), run, rise, step.y)
 
     def init(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, args: Problem

@@ -7,21 +7,22 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._core.compile import compiled
 from .._core.inputs import Start, as_array, as_start
 from .._core.tracing import is_traced
 from .._core.tree import cast_floats, row
-from .._core.types import Model, Rows, Y
+from .._core.types import Model, Rows, Scalar, Y
 from .._derive.equation import Equation
 from .._flow.base import AbstractFlow
 from .._flow.snapshot import snapshot_flow
 from .._method.method import Method, snapshot_method
 from .._problem.base import Problem
+from .._problem.divergence import Baseline
 from .._problem.objective import as_problem
 from .._problem.snapshot import ProblemSnapshot, snapshot_problem
-from .._run.adaptive import FlowStart
 from .._run.fixed import MethodPlan, MethodResult, MethodStart, run_method
 from .._run.flow_legs import FlowResult, run_flow
-from .._run.flow_state import NO_ATOL, Tolerances
+from .._run.flow_state import NO_ATOL, FlowState, Tolerances
 from .._run.reading import read
 from .._run.segment import FlowPlan
 from .._run.setup import Setup
@@ -101,7 +102,7 @@ class Subject(NamedTuple):
             atol=as_array(NO_ATOL),
             may_loosen=np.bool_(rtol is None),
         )
-        first = FlowStart(self.start.w, None, as_array(t0, float), tolerances, y=y)
+        first = _state_at(plan.setup, as_array(t0, float), y, tolerances)
         return run_flow(plan, first)
 
     def positions(self, flow: AbstractFlow, ys: Rows) -> Rows:
@@ -111,6 +112,12 @@ class Subject(NamedTuple):
         return jax.tree.map(
             np.asarray, read("ws", Setup(flow, self.problem), clocks, ys, 0)
         )
+
+
+@compiled
+def _state_at(setup: Setup, t: Scalar, y: Y, tolerances: Tolerances) -> FlowState:
+    baseline = Baseline.at(setup.problem, setup.flow.position(y))
+    return FlowState.at(t, y, tolerances, baseline)
 
 
 def as_matrix(rows: Rows) -> Float[np.ndarray, "rows size"]:

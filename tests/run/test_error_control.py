@@ -52,6 +52,61 @@ def test_a_coordinate_that_decays_and_grows_again():
     close(ctopt.simulate(FLOW, field, single(0, 1), 16).w[1], 1, 5e-3)
 
 
+def delayed(turn, stiffness):
+    """The second coordinate falls by exp(turn²/2), and is back at t = 2·turn."""
+    field = lambda w: [0 * w[0] - 1, (turn - w[0]) * w[1], stiffness * (w[2] - w[0])]
+    return ctopt.Operator(lambda w: jnp.stack(field(w)))
+
+
+@pytest.mark.parametrize("stiffness", [1.0, 1e5])
+def test_regrowth_from_below_the_depth_that_is_usually_followed(stiffness):
+    close(ctopt.simulate(FLOW, delayed(12, stiffness), [0, 1, 1], 24).w[1], 1, 1e-5)
+
+
+def test_regrowth_that_cannot_be_followed_is_refused():
+    with pytest.raises(RuntimeError, match="and then grew back"):
+        ctopt.simulate(FLOW, delayed(12.5, 1.0), single(0, 1, 1), 25)
+    with pytest.raises(RuntimeError, match="and then grew back"):
+        ctopt.simulate(FLOW, delayed(20, 1e5), single(0, 1, 1), 40)
+
+    def run(w0, **options):
+        return ctopt.simulate(FLOW, delayed(12, 1.0), w0, 24, throw=False, **options)
+
+    assert not jax.jit(run)(jnp.array([0.0, 1, 1])).ok
+    close(run([0, 1, 1], atol=1e-50, rtol=1e-9).w[1], 1, 1e-5)
+
+
+def test_a_coordinate_that_is_driven_back_from_zero():
+    push = lambda t: jnp.maximum(t - 100, 0)
+    field = ctopt.Operator(lambda w: jnp.stack([0 * w[0] - 1, w[1] - push(w[0])]))
+    close(ctopt.simulate(FLOW, field, single(0, 1), 101).w[1], np.exp(-1), 1e-3)
+
+
+WIDTH = 0.003
+# Each rises by WIDTH between 0 and WIDTH, and is flat elsewhere.
+RAMPS = {
+    "clip": lambda w: jnp.clip(w, 0, WIDTH),
+    "two kinks": lambda w: jax.nn.relu(w) - jax.nn.relu(w - WIDTH),
+    "a distance": lambda w: jnp.where((2 * w - WIDTH) ** 2 < WIDTH**2, w, 0),
+    "a table": lambda w: jnp.interp(w, np.array([0, WIDTH]), np.array([0, WIDTH])),
+}
+
+
+@pytest.mark.parametrize("ramp", RAMPS)
+def test_a_narrow_strip_is_not_stepped_over(ramp):
+    f = lambda w: jnp.sum(w - 0.9 * RAMPS[ramp](w))
+    close(ctopt.simulate(FLOW, f, np.full(40, 3.0), 10).w, -7 + 9 * WIDTH, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("bell", [lambda x: jnp.exp(-(x**2)), lambda x: 1 / (1 + x**2)])
+def test_a_narrow_well_catches_the_path(bell, dtype):
+    f = lambda w: w - 2 * WIDTH * bell(w / WIDTH)
+    w = ctopt.simulate(FLOW, f, np.array(3, dtype), 10).w
+    assert -WIDTH < w < 0
+    close(jax.grad(f)(w), 0, 1e-3)
+
+
 def test_a_tiny_oscillation_is_no_stiffness():
     f = Quadratic([1e4, 2e4])
     path = ctopt.simulate(ctopt.ISHD(0.1), f, single(1e-6, 1e-6), 50)

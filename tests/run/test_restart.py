@@ -63,3 +63,15 @@ def test_in_float32():
     path = ctopt.simulate(FLOW, bowl, np.float32(1), 5, restart="speed")
     close(path.restart_times, [SPEED, 2 * SPEED], 1e-3)
     assert path.ws.dtype == "float32"
+
+
+@pytest.mark.parametrize("rule", ["speed", "gradient"])
+def test_a_run_resumed_at_or_just_before_a_restart(rule):
+    run = lambda t1: ctopt.simulate(
+        ctopt.su_boyd_candes(), f, [1, 0.2], t1, restart=rule
+    )
+    f = ctopt.problems.Quadratic([0.15, 2.6])
+    whole = run(30)
+    for due in whole.restart_times[:2]:
+        for lead in 1e-2, 1e-4, 1e-15, 0, -1e-15, -1e-6:
+            close(ctopt.resume(run(due - lead), t1=30).w, whole.w, 1e-7)

@@ -1,0 +1,103 @@
+"""A flow whose state is one array, so that a step compiles as fast for any model."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, Float
+
+from .._core.faults import Check
+from .._core.tree import shapes_of
+from .._core.types import Flag, Params, Scalar, ScalarLike, Y
+from .._problem.base import Problem
+from .base import AbstractFlow
+
+# A row for the position and one for the velocity, or else one for the whole state.
+Flat: TypeAlias = Float[Array, "*rows parts size"]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where the leaves of a state lie in its flat form."""
+
+    structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
+    shapes: tuple[tuple[int, ...], ...]  # Of the leaves of one part.
+    # Both forms of each state that it has converted, by the id of the flat one.
+    memory: dict[int, tuple[Flat, Y]] | None = dataclasses.field(
+        default=None, compare=False
+    )
+
+    @classmethod
+    def of(cls, y: Y, num_parts: int) -> Self:
+        shapes = shapes_of(y)
+        return cls(jax.tree.structure(y), tuple(shapes[: len(shapes) // num_parts]))
+
+    def remembering(self) -> Self:
+        """One that gives the very same leaves back, as a `Memoized` problem needs."""
+        return dataclasses.replace(self, memory={})
+
+    def ravel(self, y: Y) -> Flat:
+        leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(y)]
+        flat = jnp.concatenate(leaves).reshape(len(leaves) // len(self.shapes), -1)
+        if self.memory is not None:
+            self.memory[id(flat)] = (flat, y)
+        return flat
+
+    def unravel(self, flat: Flat) -> Y:
+        if self.memory is not None and id(flat) in self.memory:
+            return self.memory[id(flat)][1]
+        ends = list(itertools.accumulate(map(math.prod, self.shapes)))
+        y = self.structure.unflatten(
+            piece.reshape(flat.shape[:-2] + shape)
+            for part in jnp.unstack(flat, axis=-2)
+            for piece, shape in zip(
+                jnp.split(part, ends[:-1], axis=-1), self.shapes, strict=True
+            )
+        )
+        if self.memory is not None:
+            self.memory[id(flat)] = (flat, y)
+        return y
+
+
+class FlatFlow(AbstractFlow):
+    """Only its state is flat. Positions and velocities keep the user's structure."""
+
+    flow: AbstractFlow
+    layout: Layout
+
+    def __call__(self, t: ScalarLike, y: Flat, f: Problem, /) -> Flat:
+        return self.layout.ravel(self.flow(t, self.layout.unravel(y), f))
+
+    def init(
+        self, t0: ScalarLike, w0: Params, f: Problem, v0: Params | None = None
+    ) -> Flat:
+        return self.layout.ravel(self.flow.init(t0, w0, f, v0))
+
+    def position(self, y: Flat) -> Params:
+        return self.flow.position(self.layout.unravel(y))
+
+    def velocity(self, t: ScalarLike, y: Flat, f: Problem) -> Params:
+        return self.flow.velocity(t, self.layout.unravel(y), f)
+
+    def across(self, before: Scalar, after: Scalar, y: Flat, f: Problem) -> Flat:
+        moved = self.flow.across(before, after, self.layout.unravel(y), f)
+        return self.layout.ravel(moved)
+
+    def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
+        return self.flow.check(t0, t1, v0)
+
+    @property
+    def is_inertial(self) -> bool:
+        return self.flow.is_inertial
+
+    def coefficients(self) -> Sequence[object]:
+        return self.flow.coefficients()
+
+    def is_singular(self, t: Scalar) -> Flag:
+        return self.flow.is_singular(t)

@@ -1,0 +1,91 @@
+"""Notice a coordinate that decayed until its digits were let go, and then grew back.
+
+If something drove it back, no harm is done. But if zero is a fixed point of it, as
+before a delayed bifurcation, it has grown out of its own error.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from .._core.faults import Fault
+from .._core.tree import scatter_like
+from .._core.types import Flag
+from .._flow.parts import from_parts, parts_of
+from .segment import Flight, FlowPlan
+
+_REGROWTH = 300
+_SAME_RATE = 1e-3
+# The shares of a suspect's own value, of an even speck and of an uneven one.
+_PROBES = ((0, 0, 0), (0.01, 0, 0), (0, 1, 0), (0, 0, 1))
+
+REGREW = Fault(
+    "A coordinate fell by more decades than the run follows, and then grew back, so "
+    "its size at t = {t} is unknown. Use float64, and under `jit`, `vmap` or `grad` "
+    "give an `atol` below that coordinate's smallest size.",
+    "stalled",
+)
+
+
+class _Suspects(NamedTuple):
+    """Flags for each coordinate of the position."""
+
+    is_back: PyTree[Bool[Array, "..."]]
+    is_gone: PyTree[Bool[Array, "..."]]  # It has underflowed, and so can't come back.
+
+
+def _suspects(plan: FlowPlan, flight: Flight) -> _Suspects:
+    state, scales = flight.state, flight.control.scales
+    is_watched = ~state.tolerances.has_atol & (state.slack == 1)
+    w, troughs, floors = (
+        parts_of(plan.setup.flow, y)[0]
+        for y in (state.y, scales.troughs, scales.floors)
+    )
+    is_lost = lambda trough, floor: is_watched & jnp.isfinite(trough + floor)
+    lost = jax.tree.map(is_lost, troughs, floors)
+    is_back = lambda lost, x, trough: lost & (abs(x) > _REGROWTH * trough)
+    return _Suspects(
+        is_back=jax.tree.map(is_back, lost, w, troughs),
+        is_gone=jax.tree.map(lambda lost, x: lost & (x == 0), lost, w),
+    )
+
+
+def _any(flags: PyTree[Bool[Array, "..."]]) -> Flag:
+    return jnp.array(list(map(jnp.any, jax.tree.leaves(flags)))).any()
+
+
+def may_have_regrown(plan: FlowPlan, flight: Flight) -> Flag:
+    """The cheap half of the test."""
+    return _any(_suspects(plan, flight))
+
+
+def has_regrown(plan: FlowPlan, flight: Flight) -> Flag:
+    """Whether zero is a fixed point of one that is back, or repels one that is gone."""
+    flow, state = plan.setup.flow, flight.state
+    back, gone = _suspects(plan, flight)
+    w, *rest = parts_of(flow, state.y)
+    speck = float(jnp.finfo(state.t.dtype).tiny) ** 0.5
+    specks = jax.tree.map(lambda x: speck * (2 + x), scatter_like(w))
+
+    def force_at(shares: Float[Array, "3"]) -> PyTree[Array]:
+        of_own, of_even, of_uneven = shares
+        shrink = lambda back, x: jnp.where(back, of_own * x, x)
+        revive = lambda gone, x, own: jnp.where(
+            gone, of_even * speck + of_uneven * own, x
+        )
+        moved, *others = (jax.tree.map(shrink, back, x) for x in (w, *rest))
+        parts = [jax.tree.map(revive, gone, moved, specks), *others]
+        slope = flow(state.clock, from_parts(flow, parts, state.y), plan.setup.problem)
+        return parts_of(flow, slope)[-1]
+
+    def is_lost(back: Array, gone: Array, own: Array, forces: Array) -> Array:
+        at_zero, nearby, even, uneven = forces
+        # Two probes give one rate only if the coordinate drives itself.
+        rate = even / speck
+        repels = (rate > 0) & (abs(uneven / own - rate) < _SAME_RATE * rate)
+        return (at_zero == 0) & ((back & (nearby != 0)) | (gone & repels))
+
+    forces = jax.lax.map(force_at, jnp.array(_PROBES, state.t.dtype))
+    return _any(jax.tree.map(is_lost, back, gone, specks, forces))
