@@ -1,12 +1,13 @@
 """The parts of a state: position and velocity, whose units differ, or the whole."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from .._core.tree import dot, largest
+from .._core.tree import dtype_of
 from .._core.types import Y
 from .base import AbstractFlow
 from .flat import FlatFlow
@@ -35,23 +36,41 @@ def on_users_form(flow: object, function: Callable[[Y], Y], y: Y) -> Y:
     return function(y)
 
 
-# On a small state each reduction costs more than its numbers do, so these take several.
+def _by_part(
+    flow: object, operation: Callable[[Array, Array], Array], ys: Sequence[Y]
+) -> Float[Array, "states parts"]:
+    """Reduce several states in one pass, which is up to five times as fast."""
+
+    def together(*arrays: Array, first_axis: int = 0) -> Array:
+        zeros = tuple(jnp.zeros((), x.dtype) for x in arrays)
+        each = lambda left, right: tuple(map(operation, left, right))
+        axes = range(first_axis, arrays[0].ndim)
+        return jnp.stack(jax.lax.reduce(arrays, zeros, each, tuple(axes)))
+
+    def in_part(*parts: PyTree[Array]) -> Array:
+        by_leaf = jax.tree.leaves(jax.tree.map(together, *parts))
+        return functools.reduce(operation, by_leaf)
+
+    if isinstance(flow, FlatFlow):
+        return together(*ys, first_axis=1)
+    return jnp.stack(list(map(in_part, *(parts_of(flow, y) for y in ys))), axis=1)
+
+
 def part_sizes(flow: object, *ys: Y) -> Float[Array, "states parts"]:
     """The largest magnitude in each part of each state."""
-    if isinstance(flow, FlatFlow):
-        return abs(jnp.stack(ys)).max(axis=-1)
-    return jnp.array([list(map(largest, parts_of(flow, y))) for y in ys])
+    # Magnitudes and NaN are ordered as their bits are, whose maximum is vectorized.
+    dtype = dtype_of(ys)
+    as_bits = lambda x: abs(x).view(f"int{8 * dtype.itemsize}")
+    return _by_part(flow, jax.lax.max, jax.tree.map(as_bits, ys)).view(dtype)
 
 
 def part_dots(flow: object, *pairs: tuple[Y, Y]) -> Float[Array, "pairs parts"]:
-    if isinstance(flow, FlatFlow):
-        return jnp.stack([a * b for a, b in pairs]).sum(axis=-1)
-    by_part = lambda a, b: list(map(dot, parts_of(flow, a), parts_of(flow, b)))
-    return jnp.array([by_part(*pair) for pair in pairs])
+    products = [jax.tree.map(jnp.multiply, a, b) for a, b in pairs]
+    return _by_part(flow, jax.lax.add, products)
 
 
-def divided_by_part(flow: object, y: Y, divisors: Float[Array, " parts"]) -> Y:
+def scaled_by_part(flow: object, y: Y, factors: Float[Array, " parts"]) -> Y:
     if isinstance(flow, FlatFlow):
-        return y / divisors[:, None]
-    divide = lambda part, divisor: jax.tree.map(lambda x: x / divisor, part)
-    return from_parts(flow, list(map(divide, parts_of(flow, y), divisors)), y)
+        return y * factors[:, None]
+    scale = lambda part, factor: jax.tree.map(lambda x: x * factor, part)
+    return from_parts(flow, list(map(scale, parts_of(flow, y), factors)), y)

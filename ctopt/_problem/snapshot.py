@@ -141,6 +141,9 @@ def _count(jaxpr: Jaxpr, is_conditional: bool) -> int:
         elif name == _problem_value.__name__:
             if is_conditional or _is_differentiated(equation):
                 raise _DependsOnData
+        elif equation.params.get("branches_platforms"):
+            # One text in two shapes, of which a device runs one.
+            total += _count(equation.params["branches"][0].jaxpr, is_conditional)
         else:
             repeats = equation.params["length"] if primitive == "scan" else 1
             may_be_skipped = is_conditional or primitive in ("while", "cond")

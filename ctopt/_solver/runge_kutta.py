@@ -4,6 +4,7 @@ Unlike Diffrax's own loop over stages, a scan can be differentiated both ways, s
 cheap under `vmap`, and lets the choice between two tableaus be a run-time value.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, cast
 
@@ -28,7 +29,7 @@ from .._core.tree import (
     zeros_like,
 )
 from .._core.types import Count, CountLike, FlagLike, Rows, Scalar, Y
-from .._flow.parts import divided_by_part, part_dots, part_sizes
+from .._flow.parts import part_dots, part_sizes, scaled_by_part
 from .._problem.base import Problem
 from .base import AbstractSolver, Rates, Step, plain_step
 from .terms import Terms, field_of
@@ -74,17 +75,38 @@ def _table(tableau: diffrax.ButcherTableau, size: int) -> _Table:
     return _Table(weights=weights, nodes=_padded(tableau.c, size - 1))
 
 
+def _written_out(weights: np.ndarray, rows: Sequence[Y]) -> Y:
+    pairs = [(float(x), row) for x, row in zip(weights, rows, strict=False) if x != 0]
+    return combine(*pairs) if pairs else zeros_like(rows[0])
+
+
 def _weigh(weights: np.ndarray | Array, increments: Rows) -> Y:
     """The weighted sum of the first increments."""
     count = len(weights)
-    if len(jax.tree.leaves(increments)) <= _FEW_LEAVES:
-        return combine(*((weights[i], row(increments, i)) for i in range(count)))
-    product = lambda x: jnp.tensordot(jnp.asarray(weights, x.dtype), x[:count], 1)
-    with full_precision():
-        return jax.tree.map(product, increments)
+    if len(jax.tree.leaves(increments)) > _FEW_LEAVES:
+        product = lambda x: jnp.tensordot(jnp.asarray(weights, x.dtype), x[:count], 1)
+        with full_precision():
+            return jax.tree.map(product, increments)
+    rows = [row(increments, i) for i in range(count)]
+    if isinstance(weights, np.ndarray):
+        return _written_out(weights, rows)
+    return combine(*zip(weights, rows, strict=True))
 
 
-def _run_stages(
+def _stages_in_a_row(
+    field: _Field, h: Scalar, y0: Y, first_slope: Y, table: _Table
+) -> _Stages:
+    """For an accelerator, where each round of a loop costs more than a small stage."""
+    y, slope = y0, first_slope
+    increments = [combine((h, slope))]
+    for weights, node in zip(*table, strict=True):  # pyright: ignore[reportArgumentType]
+        y = add(y0, _written_out(weights, increments))
+        slope = field(jnp.asarray(node, jnp.result_type(h)), y)
+        increments.append(combine((h, slope)))
+    return _Stages(jax.tree.map(lambda *x: jnp.stack(x), *increments), y, slope)
+
+
+def _stages_in_a_loop(
     field: _Field,
     h: Scalar,
     y0: Y,
@@ -92,37 +114,38 @@ def _run_stages(
     table: _Table,
     count: CountLike | None = None,
 ) -> _Stages:
-    """The first `count` stages of the table, or all of them."""
+    """For a CPU, as it compiles the field once. It takes `count` stages, or all."""
     size = np.shape(table.weights)[1]
     blank = repeated(zeros_like(y0), size)
     first = _Stages(with_row(blank, 0, combine((h, first_slope))), y0, first_slope)
-    if size == 1:
-        return first
     group = _STAGES_A_GROUP if len(jax.tree.leaves(y0)) <= _FEW_LEAVES else size
+    nodes = jnp.asarray(table.nodes, jnp.result_type(h))
 
-    def stage(done: _Stages, entry: tuple[CountLike, _Table]) -> tuple[_Stages, None]:
-        index, (weights, node) = entry
+    def stage(before: Count, done: _Stages) -> _Stages:
+        weights = jnp.asarray(table.weights)[before]
 
         def point_from(used: int) -> Callable[[], Y]:
-            return lambda: add(y0, _weigh(weights[:used], done.increments))  # pyright: ignore[reportIndexIssue]
+            return lambda: add(y0, _weigh(weights[:used], done.increments))
 
-        def evaluate() -> tuple[Y, Y]:
-            points = list(map(point_from, range(group, size - 1 + group, group)))
-            y = jax.lax.switch((index - 1) // group, points)
-            return y, field(node, y)  # pyright: ignore[reportArgumentType]
+        points = list(map(point_from, range(group, size - 1 + group, group)))
+        y = jax.lax.switch(before // group, points)
+        slope = field(nodes[before], y)
+        increments = with_row(done.increments, before + 1, combine((h, slope)))
+        return _Stages(increments, last_point=y, last_slope=slope)
 
-        if count is None:
-            y, slope = evaluate()
-        else:
-            skip = lambda: (done.last_point, done.last_slope)
-            y, slope = jax.lax.cond(index < jnp.uint32(count), evaluate, skip)
-        increments = with_row(done.increments, index, combine((h, slope)))
-        return _Stages(increments, last_point=y, last_slope=slope), None
+    # Unsigned indices spare the test for negative ones.
+    last = np.uint32(size - 1) if count is None else jnp.uint32(count - 1)
+    return jax.lax.fori_loop(np.uint32(0), last, stage, first) if size > 1 else first
 
-    indices = np.arange(1, size, dtype="uint32")
-    table = table._replace(nodes=jnp.asarray(table.nodes, jnp.result_type(h)))
-    stages, _ = jax.lax.scan(stage, first, (indices, table))
-    return stages
+
+def _run_stages(
+    field: _Field, h: Scalar, y0: Y, first_slope: Y, table: _Table
+) -> _Stages:
+    traced_once = jax.jit(field)
+    return jax.lax.platform_dependent(
+        cpu=lambda: _stages_in_a_loop(traced_once, h, y0, first_slope, table),
+        default=lambda: _stages_in_a_row(traced_once, h, y0, first_slope, table),
+    )
 
 
 def _field(terms: Terms, t0: Scalar, t1: Scalar, args: Problem) -> _Field:
@@ -190,7 +213,7 @@ def _rates(flow: object, run: Y, rise: Y, y: Y) -> Rates:
 
     def resolved(change: Y) -> Y:
         # At unit size, so that squares can't underflow.
-        unit = divided_by_part(flow, change, sizes)
+        unit = scaled_by_part(flow, change, 1 / sizes)
         keep = lambda x, run, y: jnp.where(abs(run) > rounding * abs(y), x, 0)
         return jax.tree.map(keep, unit, run, y)
 
@@ -234,7 +257,7 @@ class AdaptiveRungeKutta(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         """What `read` gives for the chosen solver."""
         if len(self.options) == 1:
             return read(self.options[0])
-        chosen = lambda *values: jnp.stack(list(map(jnp.asarray, values)))[self.choice]
+        chosen = lambda *x: jax.lax.select_n(self.choice, *map(jnp.asarray, x))
         return jax.tree.map(chosen, *map(read, self.options))
 
     def order(self, terms: Terms) -> CountLike:
@@ -279,14 +302,11 @@ class AdaptiveRungeKutta(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         is_stale = made_jump if self._reuses_last_stage else True
         first = update_if(is_stale, lambda: terms.vf(t0, y0, args), solver_state.slope)
         count = self.pick(lambda solver: np.int32(_tableau(solver).num_stages))
-        stages = _run_stages(
-            _field(terms, t0, t1, args),
-            terms.contr(t0, t1),
-            y0,
-            first,
-            self.pick(lambda solver: _table(_tableau(solver), self.size)),
-            count if len(self.options) > 1 else None,
-        )
+        table = self.pick(lambda solver: _table(_tableau(solver), self.size))
+        run = _run_stages
+        if len(self.options) > 1:
+            run = functools.partial(_stages_in_a_loop, count=count)
+        stages = run(_field(terms, t0, t1, args), terms.contr(t0, t1), y0, first, table)
         errors = self.pick(lambda solver: _padded(_tableau(solver).b_error, self.size))
         work = solver_state.work + (count - 1) + jnp.int32(is_stale)
         y1 = stages.last_point
