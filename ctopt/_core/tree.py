@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
+from .sharding import may_be_sharded
 from .types import CountLike, Flag, FlagLike, Rows, Scalar, ScalarLike
 
 Tree = TypeVar("Tree")
@@ -18,6 +19,7 @@ Tree = TypeVar("Tree")
 _GOLDEN_RATIO = 0.618034
 _NUMBERS_A_BLOCK = 2**20
 _LARGEST_BLOCK = 32
+_FEW_LEAVES = 4
 
 
 def dtype_of(tree: PyTree[ArrayLike]) -> np.dtype:
@@ -93,14 +95,30 @@ def norm(tree: PyTree[Array]) -> Scalar:
     return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
+def _few_arrays(tree: PyTree[Array]) -> list[Array]:
+    """Its leaves or, if they are many and small, one array of all their entries.
+
+    Each reduction is compiled apart, and on such leaves that outlasts a whole run.
+    """
+    leaves = jax.tree.leaves(tree)
+    is_uniform = len({jnp.result_type(leaf) for leaf in leaves}) == 1
+    if len(leaves) <= _FEW_LEAVES or not is_uniform or size_of(tree) > _NUMBERS_A_BLOCK:
+        return leaves
+    return (
+        leaves
+        if may_be_sharded(leaves)
+        else [jnp.concatenate(list(map(jnp.ravel, leaves)))]
+    )
+
+
 def largest(tree: PyTree[Array]) -> Scalar:
     """The largest magnitude of any entry."""
-    peaks = (jnp.max(abs(leaf), initial=0) for leaf in jax.tree.leaves(tree))
+    peaks = (jnp.max(abs(leaf), initial=0) for leaf in _few_arrays(tree))
     return functools.reduce(jnp.maximum, peaks)
 
 
 def is_finite(tree: PyTree[Array]) -> Flag:
-    flags = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    flags = (jnp.isfinite(leaf).all() for leaf in _few_arrays(tree))
     return functools.reduce(operator.and_, flags, jnp.bool_(True))
 
 

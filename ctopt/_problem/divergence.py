@@ -38,4 +38,6 @@ class Baseline(NamedTuple):
         w = jax.lax.stop_gradient(w)
         is_far = self.is_outgrown(w)
         is_worse = lambda: ~(_badness(problem, w) <= self.badness)
+        if problem.is_objective:  # The check of the domain takes this value anyway.
+            return ~is_finite(w) | (is_far & is_worse())
         return ~is_finite(w) | update_if(is_far, is_worse, is_far)

@@ -35,13 +35,20 @@ class Memoized(AbstractProblem):
     def __init__(self, problem: Problem, *known: tuple[Params, Params]):
         self.problem = as_problem(problem)
         self._lookup = memoize(self.problem.gradient, *known)
+        self._taken: list[Params] = []
 
     @property
     def is_objective(self) -> bool:
         return self.problem.is_objective
 
     def gradient(self, w: Params) -> Params:
-        return self._lookup(w)
+        self._taken.append(self._lookup(w))
+        return self._taken[-1]
+
+    @property
+    def taken(self) -> list[Params]:
+        """The gradients that it has given."""
+        return self._taken
 
     def value(self, w: Params) -> Scalar | None:
         return self.problem.value(w)

@@ -140,6 +140,7 @@ class _Primed(NamedTuple):
     state: FlowState
     slope: Y
     solver_state: SolverState
+    gradient: Params | None  # The first that the slope took, unless the flow hides it.
 
 
 def _price(plan: FlowPlan, state: FlowState, solver_state: SolverState) -> Price | None:
@@ -163,10 +164,10 @@ def _prime(plan: FlowPlan, make_state: Callable[[Setup], FlowState]) -> _Primed:
         sharing = _remembering(plan)
         state = make_state(sharing.setup._replace(problem=f))
         t, y = state.clock, state.y
+        slope = sharing.setup.flow(t, y, f)
+        gradient = next(iter(f.taken), None)
         memory = plan.stepper(state).init(sharing.terms, t, t, y, f)
-        return _Primed(
-            state, sharing.setup.flow(t, y, f), jax.tree.map(jnp.asarray, memory)
-        )
+        return _Primed(state, slope, jax.tree.map(jnp.asarray, memory), gradient)
 
     primed = prime()
     state = primed.state
@@ -210,13 +211,14 @@ def _row_times(plan: FlowPlan, t: Scalar) -> Float[Array, " rows"]:
     return jnp.linspace(t, plan.t1, plan.ts) if plan.ts > 1 else plan.t1[None]
 
 
-def _check_slope(plan: FlowPlan, state: FlowState, slope: Y) -> list[Check]:
-    is_bad = ~is_finite(slope)
-    problem, y = without_derivatives((plan.setup.problem, state.y))
-    w = plan.setup.flow.position(y)
-    has_bad_gradient = update_if(
-        is_bad, lambda: ~is_finite(problem.gradient(w)), is_bad
-    )
+def _check_slope(plan: FlowPlan, primed: _Primed) -> list[Check]:
+    is_bad = ~is_finite(primed.slope)
+    problem, y = without_derivatives((plan.setup.problem, primed.state.y))
+    take = lambda: ~is_finite(problem.gradient(plan.setup.flow.position(y)))
+    if primed.gradient is None:
+        has_bad_gradient = update_if(is_bad, take, is_bad)
+    else:
+        has_bad_gradient = is_bad & ~is_finite(primed.gradient)
     return [_GRADIENT_NOT_FINITE.when(has_bad_gradient), _FLOW_NOT_FINITE.when(is_bad)]
 
 
@@ -257,7 +259,7 @@ def open_run(
         )
     else:
         own_checks = setup.check_resumed(state.y, state.clock, plan.t1 - shift)
-    checks = [*checks, *own_checks, *_check_slope(plan, state, primed.slope)]
+    checks = [*checks, *own_checks, *_check_slope(plan, primed)]
 
     ts = _row_times(plan, state.t)
     check_rows_fit(len(ts) * bytes_of(blank_row(plan, state)), "Give fewer `ts`")
@@ -290,7 +292,7 @@ def change_solver(plan: FlowPlan, run: Run) -> Run:
     """Get ready to go on with the plan's solver, in place of another."""
     plan = plan.in_layout(run.layout)
     flight = run.flight
-    state, _, solver_state = _prime(plan, lambda _: flight.state)
+    state, _, solver_state, _ = _prime(plan, lambda _: flight.state)
     flight = flight._replace(
         state=dataclasses.replace(
             state, is_stiff=jnp.bool_(plan.stepper(state).is_stiff)
@@ -324,7 +326,7 @@ def merge_rows(rows: Rows, first: CountLike, new: Rows) -> Rows:
 
 def _after_restart(plan: FlowPlan, flight: Flight) -> Flight:
     travel = flight.control.scales.travel[0]
-    state, _, solver_state = _prime(
+    state, _, solver_state, _ = _prime(
         plan, lambda setup: restarted(setup, flight.state, travel)
     )
     signal = plan.setup.signal(state.t, state.clock, state.y)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array, Float
 
+from .._core.compile import compiled
 from .._core.tree import valued_at, where, without_derivatives
 from .._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
@@ -334,6 +335,12 @@ class PauseAfter(AbstractPart):
         )
 
 
+# Diffrax traces each step three times, and a compiled function is traced once.
+@compiled
+def _judge(part: AbstractPart, attempt: Attempt, old: Control) -> Verdict:
+    return part(attempt, old)
+
+
 class _State(NamedTuple):
     control: Control
     next_switch: Scalar | None  # It is apart, as it may have a derivative.
@@ -384,8 +391,8 @@ class Controller(diffrax.AbstractStepSizeController):
         controller_state: _State,
     ) -> tuple[Flag, Scalar, Scalar, bool, _State, RESULTS]:
         attempt = Attempt(t0, t1, y0, y1_candidate, y_error, error_order, self.end)
-        keep, control, halts = self.part(
-            without_derivatives(attempt), controller_state.control
+        keep, control, halts = _judge(
+            self.part, without_derivatives(attempt), controller_state.control
         )
         t = jnp.where(keep, t1, t0)
 

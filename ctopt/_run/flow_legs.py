@@ -48,8 +48,8 @@ _DOPRI8_BELOW = 5e-6
 # compiles anew. Room for the stages of both would slow a larger run down.
 _LARGEST_WITH_BOTH = 2000
 _LARGEST_DENSE = 400
-# A larger model is not copied into one array, as its runs outlast their compilation.
-_LARGEST_FLAT = 2**22
+# Larger leaves are not copied into one array, as their runs outlast their compilation.
+_LARGEST_MEAN_LEAF = 2**16
 # A change of solver waits for so many votes, and for more after each stiff spell.
 _PATIENCE = 15
 _PATIENCE_GROWTH = 8
@@ -92,6 +92,7 @@ def _explicit(plan: FlowPlan, origin: FlowStart | FlowState, is_whole: bool) -> 
         is_double and not is_traced(rtol) and bool(np.asarray(rtol) < _DOPRI8_BELOW)
     )
     has_both = is_double and not is_whole and size_of(like) <= _LARGEST_WITH_BOTH
+    has_both &= jax.default_backend() == "cpu"
     solver = (_EITHER if has_both else _EXPLICIT)[is_tight]
     return _Choice(solver, "Dopri8" if is_tight else "Tsit5")
 
@@ -251,7 +252,8 @@ def _run_switching(
 def _may_flatten(plan: FlowPlan, like: Y) -> bool:
     assert plan.solver is not None
     is_taken = for_adaptive_steps(plan.solver).takes_flat_state
-    return is_taken and size_of(like) <= _LARGEST_FLAT and not may_be_sharded(like)
+    is_small = size_of(like) <= _LARGEST_MEAN_LEAF * len(jax.tree.leaves(like))
+    return is_taken and is_small and not may_be_sharded(like)
 
 
 @compiled

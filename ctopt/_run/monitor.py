@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from .._core.compile import compiled
 from .._core.loops import update_if
 from .._core.tree import cast_like, shapes_of, without_derivatives
 from .._core.types import Count, FlagLike, Scalar, SolverState, Y
@@ -106,7 +107,10 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         solver_state: MonitorState,
         made_jump: FlagLike,
     ) -> Step:
-        state = solver_state
+        # Diffrax traces each step three times, and a compiled function is traced once.
+        return _compiled_step(self, t0, t1, y0, solver_state)
+
+    def _step(self, t0: Scalar, t1: Scalar, y0: Y, state: MonitorState) -> Step:
         term = self._term(state.piece, t0, t1)
         step = self._take(term, y0, state.inner)
         judged = step if state.tangent is None else self._repeat(term, y0, state.inner)
@@ -211,3 +215,6 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
         y, inner = cast_like(jax.tree.map(jnp.asarray, enter()), (old.y, old.inner))
         return _Crossed(y, inner, piece, old.extra_work + (count_gradients(enter) or 0))
+
+
+_compiled_step = compiled(Monitor._step)
