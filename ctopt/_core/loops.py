@@ -7,10 +7,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from .tree import where
-from .types import Flag, FlagLike
+from .types import Count, Flag, FlagLike, Scalar
 
 Carry = TypeVar("Carry")
 
@@ -29,6 +29,19 @@ def any_member(flag: Flag) -> Flag:
 @any_member.def_vmap
 def _(size: int, is_batched: list[bool], flags: Bool[Array, " n"]) -> tuple[Flag, bool]:
     return any_member(jnp.any(flags)), False
+
+
+@custom_vmap
+def share_at_maximum(count: Count) -> Scalar:
+    """The share of the nearest `vmap`'s members that have the highest count."""
+    return jnp.float32(1)
+
+
+@share_at_maximum.def_vmap
+def _(
+    size: int, is_batched: list[bool], counts: Int[Array, " n"]
+) -> tuple[Scalar, bool]:
+    return jnp.mean(counts == counts.max(), dtype="float32"), False
 
 
 def update_if(flag: FlagLike, update: Callable[[], Carry], current: Carry) -> Carry:

@@ -31,7 +31,7 @@ from .fingerprint import fingerprint, is_argument
 from .numpy_data import take
 from .reread import past_memory, update_inner_data
 from .tracing import is_traced
-from .tree import Tree, cast_like, full_precision
+from .tree import Tree, bytes_of, cast_like, full_precision
 
 Result = TypeVar("Result")
 
@@ -177,6 +177,13 @@ class Program(Generic[Result]):
     def calls_host(self) -> bool:
         """Whether it has a callback, whose Python code no trace can freeze."""
         return any(map(is_outside_jax, all_equations(self._form.code.equations)))
+
+    @property
+    def most_bytes(self) -> int:
+        """The memory that it would take if no value were ever freed."""
+        equations = all_equations(self._form.code.equations)
+        types = [var.aval for equation in equations for var in equation.outvars]
+        return 1 + bytes_of([x for x in types if hasattr(x, "dtype")])
 
     def only_switches(self, first_argument: int) -> bool:
         """Whether it reads its arrays from this one on, but only to choose a result."""

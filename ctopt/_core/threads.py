@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 class Device(Protocol):
     """As much of `jax.Device` as is read here."""
 
-    platform: str
+    def memory_stats(self) -> dict[str, int] | None: ...
 
 
 # A new thread starts with none of the caller's settings.
@@ -38,17 +38,24 @@ def _usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def is_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def worker_devices() -> list[Device]:
     """Each worker's device. A CPU has a worker for each core that it may use."""
     devices = jax.local_devices()
-    cores = _usable_cores() if devices[0].platform == "cpu" else 1
+    cores = _usable_cores() if is_on_cpu() else 1
     return list(itertools.islice(itertools.cycle(devices), max(len(devices), cores)))
 
 
 def map_in_threads(
     function: Callable[..., Result], *arguments: Iterable
 ) -> list[Result]:
-    """`map`, on all workers. After an error or Ctrl-C it returns without waiting."""
+    """`map`, on all workers, with the worker's device as the last argument.
+
+    After an error or Ctrl-C it returns without waiting.
+    """
     settings = [(setting, setting.value) for setting in _SETTINGS]
     # Workers share one iterator. A future for each job would take seconds to make.
     jobs = enumerate(zip(*arguments, strict=False))
@@ -65,7 +72,7 @@ def map_in_threads(
             for setting, value in [*settings, (jax.default_device, device)]:
                 stack.enter_context(setting(value))
             for index, job in iter(next_job, None):
-                results[index] = function(*job)
+                results[index] = function(*job, device)
 
     devices = worker_devices()
     pool = ThreadPoolExecutor(len(devices))

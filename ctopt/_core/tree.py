@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 from .sharding import may_be_sharded
+from .threads import is_on_cpu
 from .types import CountLike, Flag, FlagLike, Rows, Scalar, ScalarLike
 
 Tree = TypeVar("Tree")
@@ -50,7 +51,7 @@ def full_precision() -> AbstractContextManager[None]:
 
     A CPU is exact anyway, and asking takes it off its fast kernels.
     """
-    if jax.default_backend() == "cpu":
+    if is_on_cpu():
         return nullcontext()
     return jax.default_matmul_precision("highest")
 

@@ -15,6 +15,7 @@ from diffrax import RESULTS
 from jaxtyping import Array, Float
 
 from .._core.compile import compiled
+from .._core.loops import share_at_maximum
 from .._core.tree import valued_at, where, without_derivatives
 from .._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
@@ -51,6 +52,12 @@ _STEPS_BEFORE_LOOSENING = 1000
 _ROUGHNESS_KEPT = 0.99
 _ROUGH = 1.5
 _TOO_ROUGH = 5
+
+# A member in lockstep gives up once this share of all is left, if it is still in this
+# early share of its span, and the steps so far are worth another compilation.
+FEW_MEMBERS = 0.25
+_EARLY = 0.75
+_STEPS_BEFORE_YIELDING = 100
 
 # An explicit solver needs about this many evaluations for each unit of h·ρ.
 _EXPLICIT_COST = 2.0
@@ -317,6 +324,21 @@ class WatchStiffness(AbstractPart):
         votes = jnp.where(is_worth_it, votes, jnp.minimum(votes, self.patience - 1))
         halts = verdict.halts | (votes >= self.patience)
         return verdict.with_control(votes=votes)._replace(halts=halts)
+
+
+class YieldIfFew(AbstractPart):
+    """Halts a member of a `vmap` that has far to go when most others have arrived."""
+
+    inner: AbstractPart
+    may_yield: Flag
+
+    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
+        verdict = self.inner(attempt, old)
+        is_among_few = share_at_maximum(old.steps) <= FEW_MEMBERS
+        has_far_to_go = attempt.t1 < _EARLY * attempt.end
+        is_worth_it = has_far_to_go & (old.steps > _STEPS_BEFORE_YIELDING)
+        halts = verdict.halts | (self.may_yield & is_among_few & is_worth_it)
+        return verdict._replace(halts=halts)
 
 
 class PauseAfter(AbstractPart):

@@ -50,7 +50,7 @@ def take_steps(
     result = run_method(plan, state, checks, progress)
     run = Trajectory(
         state=result.state,
-        solver=options.label,
+        _solver=options.label,
         _definition=definition,
         _outcome=result.outcome,
         _ts=result.ts,

@@ -237,7 +237,7 @@ def minimize(
     ts, rows = _as_rows(first, state)
     run = Trajectory(
         state=state,
-        solver=definition.options.label,
+        _solver=definition.options.label,
         _definition=definition,
         _outcome=last.outcome,
         _ts=ts,

@@ -14,6 +14,7 @@ from .._core.faults import Fault
 from .._core.tree import scatter_like
 from .._core.types import Flag
 from .._flow.parts import from_parts, parts_of
+from .opening import Run
 from .segment import Flight, FlowPlan
 
 _REGROWTH = 300
@@ -61,10 +62,11 @@ def may_have_regrown(plan: FlowPlan, flight: Flight) -> Flag:
     return _any(_suspects(plan, flight))
 
 
-def has_regrown(plan: FlowPlan, flight: Flight) -> Flag:
+def has_regrown(plan: FlowPlan, run: Run) -> Flag:
     """Whether zero is a fixed point of one that is back, or repels one that is gone."""
-    flow, state = plan.setup.flow, flight.state
-    back, gone = _suspects(plan, flight)
+    plan = plan.in_layout(run.layout)
+    flow, state = plan.setup.flow, run.flight.state
+    back, gone = _suspects(plan, run.flight)
     w, *rest = parts_of(flow, state.y)
     speck = float(jnp.finfo(state.t.dtype).tiny) ** 0.5
     specks = jax.tree.map(lambda x: speck * (2 + x), scatter_like(w))

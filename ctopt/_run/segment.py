@@ -35,6 +35,7 @@ from .controller import (
     LoosenAtKinks,
     PauseAfter,
     WatchStiffness,
+    YieldIfFew,
 )
 from .flow_state import FlowState
 from .monitor import Monitor, MonitorState
@@ -62,6 +63,8 @@ class FlowPlan(NamedTuple):
     max_steps: int
     adjoint: diffrax.AbstractAdjoint | None
     patience: Scalar | None = None  # Of the watch for stiffness, if there is one.
+    alternates: bool = False  # Whether the compiled code itself changes the solver.
+    may_yield: Flag | None = None  # See `Deferral`.
     is_precise: bool = False  # Whether the default is Dopri8 at any tolerance.
     lands_on_rows: bool = False  # Even where they could be interpolated.
     shows_bar: bool = False
@@ -159,6 +162,8 @@ def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPar
         part = FollowSignal(part)
     if plan.patience is not None:
         part = WatchStiffness(part, plan.patience, is_stiff)
+    if plan.may_yield is not None:
+        part = YieldIfFew(part, plan.may_yield)
     return part if budget is None else PauseAfter(part, *budget)
 
 

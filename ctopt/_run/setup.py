@@ -19,8 +19,8 @@ from .._core.tree import is_finite, without_derivatives, zeros_like
 from .._core.types import Flag, FlagLike, Model, Observer, Params, Scalar, Y
 from .._flow.base import AbstractFlow
 from .._flow.coefficient import evaluate, may_switch
-from .._problem.base import AbstractProblem
 from .._problem.divergence import Baseline
+from .._problem.snapshot import ProblemSnapshot
 from .pieces import Epoch
 
 _START_NOT_FINITE = Fault("`w0` or `v0` holds a NaN or an infinity.")
@@ -45,7 +45,7 @@ class Setup(NamedTuple):
     """The user's functions as they were at the call."""
 
     flow: AbstractFlow
-    problem: AbstractProblem  # A `ProblemSnapshot`, perhaps with a memo.
+    problem: ProblemSnapshot
     save: Program[PyTree[Array]] | None = None
     until: Program[Scalar] | None = None
     has_fired: Flag | None = None  # Whether `until` stopped an earlier part of the run.

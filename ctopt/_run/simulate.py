@@ -21,9 +21,9 @@ from .._problem.snapshot import snapshot_problem
 from .._recurrence.extrapolated import Restart, check_restart
 from .._solver.adapt import as_solver, for_adaptive_steps
 from .._solver.snapshot import snapshot_solver
-from .adaptive import FlowStart
 from .flow_legs import run_flow
 from .flow_state import NO_ATOL, FlowState, Tolerances
+from .opening import FlowStart
 from .segment import FlowPlan
 from .setup import Setup, snapshot_observers
 from .trajectory import Definition, FlowOptions, Trajectory, conclude
@@ -143,7 +143,8 @@ def integrate(
     result = run_flow(plan, state, checks, progress)
     run = Trajectory(
         state=result.state,
-        solver=options.label or result.default_solvers,
+        _solver=options.label or result.default_solvers,
+        _stiff_solver=result.stiff_solver,
         _definition=definition,
         _outcome=result.outcome,
         _ts=result.ts,
@@ -194,8 +195,8 @@ def simulate(
         t0: the time at the start.
         v0: the start velocity, if the flow is inertial.
         ts: the times to save. By default 201 even ones, or fewer for a large model.
-        solver: by default Tsit5, or Dopri8 at tight tolerances. Outside `jit`, `vmap`
-            and `grad`, a run that turns stiff goes on with `Rodas4` or `Chebyshev`.
+        solver: by default Tsit5, or Dopri8 at tight tolerances. A run that turns stiff
+            goes on with `Rodas4` or `Chebyshev`, unless it is differentiated.
         rtol: by default 1e-9 in float64 and 1e-5 in float32. The defaults loosen where
             kinks stall the run, and the result's `rtol` tells.
         atol: by default there is none, and errors are held against the path's own

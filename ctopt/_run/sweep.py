@@ -1,9 +1,7 @@
 """Many runs at once, on every core, device and host."""
 
-import itertools
-import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -13,61 +11,17 @@ from jax.experimental.multihost_utils import process_allgather
 from jaxtyping import Array, PyTree
 from tqdm.auto import tqdm
 
-from .._core.compile import Compiler
-from .._core.errors import collecting_outcomes, error_for, unwrapping_errors
-from .._core.faults import Outcome
+from .._core.errors import collecting_outcomes, unwrapping_errors
 from .._core.inputs import as_array, as_count, is_number_list
-from .._core.keys import is_key
 from .._core.program import Program, trace
 from .._core.reread import without_jit
-from .._core.threads import map_in_threads, worker_devices
+from .._core.threads import is_on_cpu, worker_devices
 from .._core.tracing import is_traced, is_transformed
-from .._core.tree import row
+from .._core.types import Flag
+from .blocks import CPU_BLOCK, Job, Member, on_host, raise_first_failure, run_members
+from .deferral import deferring
 
 Result = TypeVar("Result")
-
-_CPU_BLOCK = 256
-_ACCELERATOR_BLOCK = 2**14
-# On a CPU each worker gets about 2**3 blocks or more, so that their loads even out.
-_BLOCKS_A_WORKER_LOG2 = 3
-_SMALLEST_VECTORIZED = 8
-_TRIALS = 2
-
-
-class _Member(NamedTuple):
-    """What `run` gives, as a flat list, so that no cache keeps the data in it."""
-
-    leaves: list[Array]
-    outcomes: list[Outcome]  # Of the runs in it that raise if they fail.
-
-
-def _in_turn(program: Program[_Member], block: list[Array]) -> _Member:
-    """One member after another, so that none waits for a slower one."""
-    return jax.lax.map(program, block)
-
-
-def _together(program: Program[_Member], block: list[Array]) -> _Member:
-    """All members in lockstep, which turns their work into vector operations."""
-    return jax.vmap(program)(block)
-
-
-class _Division(NamedTuple):
-    """The size of a block, and the ways to run one that are worth a try."""
-
-    size: int
-    ways: list[Callable[[Program[_Member], list[Array]], _Member]]
-
-
-def _divide(share: int, block_size: int | None, is_cpu: bool) -> _Division:
-    if block_size is not None or not is_cpu:
-        return _Division(min(block_size or _ACCELERATOR_BLOCK, share), [_together])
-    # A power of two, so that few batch sizes compile anew.
-    size = min(_CPU_BLOCK, 2 ** max(share.bit_length() - 1 - _BLOCKS_A_WORKER_LOG2, 0))
-    return _Division(size, [_in_turn, _together][: 1 + (size >= _SMALLEST_VECTORIZED)])
-
-
-def _on_host(tree: PyTree[Array]) -> PyTree[Array]:
-    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), tree)
 
 
 def _count_members(arrays: list[Array]) -> int:
@@ -81,67 +35,20 @@ def _count_members(arrays: list[Array]) -> int:
     return sizes.pop()
 
 
-def _raise_first_failure(outcomes: list[Outcome], members: np.ndarray) -> None:
-    for outcome in outcomes:
-        if fault := outcome.fault():
-            member = members[np.argmax(outcome.code != 0)]
-            raise error_for(fault, prefix=f"Member {member} of the sweep failed. ")
-
-
-def _run_locally(
-    program: Program[_Member],
-    arrays: list[Array],
-    members: np.ndarray,
-    block_size: int | None,
-    progress: bool,
-) -> _Member:
-    devices = worker_devices()
-    share = -(-len(members) // len(devices))
-    size, ways = _divide(share, block_size, is_cpu=devices[0].platform == "cpu")
-    # The last block repeats a member, to keep the compiled shape.
-    blocks = np.pad(members, (0, -len(members) % size), "edge").reshape(-1, size)
-    compiler = Compiler(program)
-    timings = [compiler.notes((way, size)) for way in ways]
-    bar = tqdm(total=blocks.size, unit="run", disable=not progress)
-
-    def work(block: np.ndarray, way: int) -> _Member:
-        began = time.perf_counter()
-        result = _on_host(compiler.call(ways[way], row(arrays, block)))
-        if len(timings[way]) <= _TRIALS:
-            timings[way].append(time.perf_counter() - began)
-        if jax.process_count() == 1:  # Otherwise the other hosts would wait for ever.
-            _raise_first_failure(result.outcomes, block)
-        bar.update(size)
-        return result
-
-    results: list[_Member] = []
-    rounds = 1 + _TRIALS if len(ways) > 1 else 1
-    with bar, unwrapping_errors():
-        # The first round compiles each way once; the next ones time them.
-        while len(timings[0]) < rounds and len(results) < len(blocks):
-            results += map_in_threads(work, blocks[len(results) :], range(len(ways)))
-        best = min(range(len(ways)), key=lambda way: sum(timings[way][1:]))
-        results += map_in_threads(work, blocks[len(results) :], itertools.repeat(best))
-    join = lambda *x: (jnp if is_key(x[0]) else np).concatenate(x)[: len(members)]
-    return jax.tree.map(join, *results)
-
-
 def _run_on_all_hosts(
-    program: Program[_Member],
-    arrays: list[Array],
-    block_size: int | None,
-    progress: bool,
+    job: Job, program: Program[Member], trace_patient: Callable[[], Program[Member]]
 ) -> list[Array]:
-    count = len(arrays[0])
+    count = len(job.arrays[0])
     hosts = jax.process_count()
     # Hosts take every nth member, which evens out a trend in cost along the batch.
     members = np.arange(-(-count // hosts)) * hosts + jax.process_index()
     members = np.minimum(members, count - 1)
-    results = _run_locally(program, _on_host(arrays), members, block_size, progress)
+    with job.bar, unwrapping_errors():
+        results = run_members(job, members, program, trace_patient)
     if hosts > 1:
         interleave = lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:count]
-        results = jax.tree.map(interleave, process_allgather(results))
-        _raise_first_failure(results.outcomes, np.arange(count))
+        results = jax.tree.map(interleave, process_allgather(on_host(results)))
+        raise_first_failure(results, np.arange(count))
     return jax.device_put(results.leaves)
 
 
@@ -185,17 +92,34 @@ def sweep(
     run_member = lambda arrays: run(*eqx.combine(layout.unflatten(arrays), constant))
     layouts = []
 
-    def flat_member(arrays: list[Array]) -> _Member:
+    def patient_member(arrays: list[Array], may_yield: Flag) -> Member:
         with collecting_outcomes() as outcomes:
             leaves, layout = jax.tree.flatten(run_member(arrays))
         layouts.append(layout)
-        return _Member(list(map(jnp.asarray, leaves)), outcomes)
+        no = jnp.bool_(False)
+        return Member(list(map(jnp.asarray, leaves)), outcomes, is_stiff=no, is_slow=no)
+
+    def member(arrays: list[Array], may_yield: Flag) -> Member:
+        with deferring(None if is_on_cpu() else may_yield) as deferral:
+            result = patient_member(arrays, may_yield)
+        return result._replace(
+            is_stiff=jnp.asarray(deferral.is_stiff),
+            is_slow=jnp.asarray(deferral.is_slow),
+        )
 
     if not is_transformed(arrays):
         like = [jax.ShapeDtypeStruct(x.shape[1:], jax.typeof(x).dtype) for x in arrays]
-        program = trace(flat_member, like)
+        program = trace(member, like, np.True_)
         # `run` may close over a value that an enclosing `grad` or `vmap` traces.
         if not is_traced(program):
-            leaves = _run_on_all_hosts(program, arrays, block_size, progress)
+            bar = tqdm(total=0, unit="run", disable=not progress)
+            job = Job(
+                on_host(arrays) if is_on_cpu() else arrays,
+                block_size,
+                worker_devices(),
+                bar,
+            )
+            trace_patient = lambda: trace(patient_member, like, np.True_)
+            leaves = _run_on_all_hosts(job, program, trace_patient)
             return layouts[-1].unflatten(leaves)
-    return jax.lax.map(run_member, arrays, batch_size=block_size or _CPU_BLOCK)
+    return jax.lax.map(run_member, arrays, batch_size=block_size or CPU_BLOCK)

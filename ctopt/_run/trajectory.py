@@ -99,7 +99,6 @@ class Trajectory:
 
     Attributes:
         state: where the run ended, as `resume` needs it.
-        solver: the method's label, or the solvers that `simulate` used.
 
     Example:
         >>> run = ctopt.iterate(ctopt.gradient_descent(), lambda w: w**2, 1.0, 0.25, 2)
@@ -110,7 +109,7 @@ class Trajectory:
     """
 
     state: MethodState | FlowState
-    solver: str
+    _solver: str
     _definition: Definition
     _outcome: Outcome
     _ts: Float[Array, " rows"]
@@ -121,7 +120,16 @@ class Trajectory:
     _num_rows: Count | None = None  # Those up to the stop, if there is an `until`.
     _stopped: Flag | None = None
     _success: str = "finished"
+    _stiff_solver: str = ""  # The one that a transformed run may change to.
     _samples: PyTree[Array] = None  # What its functions gave, if they call the host.
+
+    @property
+    def solver(self) -> str:
+        """The method's label, or the solvers that `simulate` used."""
+        is_stiff = self._stiff_solver and self.state.is_stiff  # pyright: ignore[reportAttributeAccessIssue]
+        if eqx.is_array(is_stiff) and not is_traced(is_stiff) and np.any(is_stiff):
+            return f"{self._solver}, {self._stiff_solver}"
+        return self._solver
 
     @property
     def t(self) -> Scalar:

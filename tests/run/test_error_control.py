@@ -350,3 +350,31 @@ def test_hessian_damping_from_rest_at_zero(dtype, rtol):
     )
     flow = ctopt.ISHD(3.0, 1.0)
     assert ctopt.simulate(flow, f, np.zeros(30, dtype), 5, rtol=rtol).num_grads < 3000
+
+
+def stiff_run(curvature, **options):
+    f = lambda w: double_well(curvature)(TURN @ w)
+    return ctopt.simulate(FLOW, f, TURN.T @ [1, 0.1], 5, ts=[0, 1, 5], **options)
+
+
+@pytest.mark.parametrize("transform", ["jit", "vmap", "sweep"])
+def test_a_stiff_flow_under_a_transformation(transform):
+    curvatures = jnp.array([1e6, 1.0])
+    path = {
+        "jit": lambda: jax.jit(stiff_run)(1e6),
+        "vmap": lambda: jax.vmap(stiff_run)(curvatures)[0],
+        "sweep": lambda: ctopt.sweep(stiff_run, curvatures)[0],
+    }[transform]()
+    close((path.ws @ TURN.T)[:, 1], (1 + 99 * np.exp(-2 * path.ts)) ** -0.5, 1e-7)
+    assert path.solver == "Dopri8, Rodas4"
+    assert path.num_grads < 1.1 * stiff_run(1e6).num_grads
+
+
+def test_a_stiff_flow_with_restarts():
+    f = lambda w: Quadratic([1e6, 1.0])(TURN @ w)
+    flow = ctopt.ISHD(0.1, 0.1)
+    path = ctopt.simulate(flow, f, TURN.T @ [0, 1], 2, restart="speed")
+    slow = ctopt.simulate(flow, bowl, 1.0, 2, restart="speed")
+    close(path.restart_times, slow.restart_times, 1e-4)
+    close((TURN @ path.w)[1], slow.w, 1e-4)
+    assert path.num_grads < 20_000
