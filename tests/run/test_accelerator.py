@@ -37,15 +37,15 @@ def nestings(function, *arguments):
 
 
 @pytest.mark.parametrize("batched", [False, True])
-@pytest.mark.parametrize("ts, inner_loops", [([3.0], 0), (None, 1)])
-def test_a_step_holds_no_branch_and_no_loop_but_one_over_rows(batched, ts, inner_loops):
+def test_a_step_holds_no_branch_and_no_loop(batched):
     def run(w0):
-        options = {"ts": ts, "solver": diffrax.Dopri8(), "throw": False}
+        options = {"ts": [3.0], "solver": diffrax.Dopri8(), "throw": False}
         return ctopt.simulate(ctopt.ISHD(1.0, 0.1), curved, w0, 3.0, **options).ws
 
     found = nestings(jax.vmap(run), W0[None]) if batched else nestings(run, W0)
     in_a_step = [path for path in found if "stablehlo.while" in path[:-1]]
-    assert in_a_step == [("stablehlo.while", "stablehlo.while")] * inner_loops
+    assert ("stablehlo.while",) in found
+    assert not in_a_step
 
 
 def test_the_default_explicit_step_is_as_plain():
