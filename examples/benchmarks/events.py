@@ -15,15 +15,15 @@ ALPHA, BETA, T1 = 0.5, 0.1, 100.0
 
 
 @eqx.filter_jit
-def _with_event(solver, f, w0, level, tolerance):
+def _with_event(field, solver, f, w0, level, tolerance):
     signal = lambda t, y, args, **_: f(y[0]) - level
     solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(peers.ishd_field),
+        diffrax.ODETerm(field),
         solver,
         0.0,
         T1,
         None,
-        peers.at_rest(w0),
+        peers.start_for(field, peers.at_rest(w0), (f, ALPHA, BETA)),
         (f, ALPHA, BETA),
         stepsize_controller=diffrax.PIDController(tolerance, tolerance / 100),
         event=diffrax.Event(signal, optx.Newton(tolerance, tolerance)),
@@ -42,11 +42,15 @@ def events():
         path = ctopt.simulate(flow, f, w0, T1, ts=[T1], rtol=tolerance, until=until)
         return np.atleast_1d(path.t)
 
-    def peer(solver):
+    def peer(field, solver):
         return lambda tolerance: _with_event(
-            solver, f, w0, level, jnp.asarray(tolerance)
+            field, solver, f, w0, level, jnp.asarray(tolerance)
         )
 
-    others = {type(solver).__name__: peer(solver) for solver in EXPLICIT}
-    exact = np.asarray(others["Dopri8"](1e-13))
+    others = {
+        f"{form} {type(solver).__name__}": peer(field, solver)
+        for form, field in peers.FORMS.items()
+        for solver in EXPLICIT
+    }
+    exact = np.asarray(others["printed Dopri8"](1e-13))
     race("time until f is below a level, logistic", ours, others, exact, 1e-6)

@@ -26,17 +26,27 @@ def with_ctopt(flow, f, w0, t1):
     return solve
 
 
-def race(work, ours, others, exact, target):
-    entries = [
+def enter_all(contenders, exact, target):
+    return [
         enter_at_accuracy(name, solve, exact, target)
-        for name, solve in {"ctopt": ours, **others}.items()
+        for name, solve in contenders.items()
     ]
-    return report(work, *entries)
+
+
+def race(work, ours, others, exact, target):
+    return report(work, *enter_all({"ctopt": ours, **others}, exact, target))
 
 
 def diffrax_peers(solvers, *problem):
     field, *rest = problem
     return {type(s).__name__: peers.with_diffrax(field, s, *rest) for s in solvers}
+
+
+def hessian_free_peers(solvers, field, *rest):
+    if field is not peers.ishd_field:
+        return {}
+    found = diffrax_peers(solvers, peers.hessian_free_field, *rest)
+    return {f"Hessian-free {name}": solve for name, solve in found.items()}
 
 
 def smooth():
@@ -59,11 +69,12 @@ def smooth():
                         w0, f.inputs, f.targets, alpha, beta, t1, method
                     )
             ours = with_ctopt(ctopt.ISHD(alpha, beta), f, w0, t1)
-            ratios.append(
-                race(f"ISHD, {name}, {target:.0e}", ours, others, exact, target)
-            )
-    mean = np.exp(np.log(ratios).mean())
-    print(f"| geometric mean of these | | **{mean:.2f}×** | | | | |")
+            entry, *printed = enter_all({"ctopt": ours, **others}, exact, target)
+            free = enter_all(hessian_free_peers(EXPLICIT, *problem), exact, target)
+            work = f"ISHD, {name}, {target:.0e}"
+            ratios.append([report(work, entry, *group) for group in (printed, free)])
+    for form, mean in zip(peers.FORMS, np.exp(np.log(ratios).mean(0)), strict=True):
+        print(f"| geometric mean, {form} | | **{mean:.2f}×** | | | | |")
 
 
 def _stiff_flows(w0):
@@ -71,8 +82,12 @@ def _stiff_flows(w0):
     yield "ISHD", ctopt.ISHD(1.0, 0.1), peers.ishd_field, peers.at_rest(w0)
 
 
-def stiff_large():
-    n, t1 = 2000, 10.0
+def stiff_middle():
+    stiff_large(500)
+
+
+def stiff_large(n=2000):
+    t1 = 10.0
     f = ctopt.problems.Quadratic(np.geomspace(0.1, 1e5, n), key=jax.random.key(0))
     w0, hessian, eye = jnp.ones(n), np.asarray(f.hessian), np.eye(n)
     curvatures, basis = np.linalg.eigh(hessian)
@@ -95,7 +110,7 @@ def stiff_large():
         if len(y0) == 1:
             others |= diffrax_peers([diffrax.Kvaerno5()], field, *problem)
         race(
-            f"stiff {name}, 2,000 unknowns",
+            f"stiff {name}, {n:,} unknowns",
             with_ctopt(flow, f, w0, t1),
             others,
             exact,
@@ -112,6 +127,7 @@ def stiff_small():
         solvers = diffrax.Tsit5(), diffrax.Kvaerno3(), diffrax.Kvaerno5()
         others = {m: peers.with_scipy(field, m, *problem) for m in ("BDF", "LSODA")}
         others |= diffrax_peers(solvers, field, *problem)
+        others |= hessian_free_peers(solvers, field, *problem)
         race(
             f"stiff {name}, breast cancer",
             with_ctopt(flow, f, w0, t1),
@@ -134,4 +150,5 @@ def rosenbrock():
         race(f"{n}-D Rosenbrock", ours, others, exact, 1e-8)
         jax.clear_caches()
         others = diffrax_peers(EXPLICIT, peers.ishd_field, *problem)
+        others |= hessian_free_peers(EXPLICIT, peers.ishd_field, *problem)
         race(f"{n}-D Rosenbrock, against Diffrax", ours, others, exact, 1e-8)

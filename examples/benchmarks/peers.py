@@ -16,6 +16,26 @@ def ishd_field(t, y, args):
     return v, jax.tree.map(lambda v, hv, g: -alpha * v - beta * hv - g, v, hv, g)
 
 
+def hessian_free_field(t, y, args):
+    """ISHD in u = v + β∇f, as an expert would write it."""
+    (w, u), (f, alpha, beta) = y, args
+    g = jax.grad(f)(w)
+    v = jax.tree.map(lambda u, g: u - beta * g, u, g)
+    return v, jax.tree.map(lambda v, g: -alpha * v - g, v, g)
+
+
+def hessian_free_start(y0, args):
+    (w, v), (f, _, beta) = y0, args
+    return w, jax.tree.map(lambda v, g: v + beta * g, v, jax.grad(f)(w))
+
+
+def start_for(field, y0, args):
+    return hessian_free_start(y0, args) if field is hessian_free_field else y0
+
+
+FORMS = {"printed": ishd_field, "Hessian-free": hessian_free_field}
+
+
 def gradient_field(t, y, args):
     return (-jax.grad(args[0])(y[0]),)
 
@@ -27,7 +47,7 @@ def diffrax_solve(field, solver, y0, args, t1, tolerance):
         0.0,
         t1,
         None,
-        y0,
+        start_for(field, y0, args),
         args,
         stepsize_controller=diffrax.PIDController(tolerance, tolerance / 100),
         max_steps=10**7,

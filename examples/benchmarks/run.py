@@ -11,7 +11,8 @@ import jax
 jax.config.update("jax_enable_x64", True)
 
 GROUPS = {
-    "flows": ["smooth", "stiff_small", "stiff_large", "rosenbrock"],
+    "flows": ["smooth", "stiff_small", "stiff_middle", "stiff_large", "rosenbrock"],
+    "first_calls": ["first_calls"],
     "events": ["events"],
     "sweeps": ["sweeps"],
     "steps": ["lookahead", "optax_steps"],
@@ -29,7 +30,7 @@ if __name__ == "__main__":
 
         device = jax.devices()[0].device_kind
         print(f"\n{names[0]}: JAX {jax.__version__} on {device}\n")
-        if names != ["width"]:
+        if names[0] not in ("width", "first_calls"):
             print(HEADER)
         jax.jit(lambda x: x + 1)(1.0)  # JAX's own start-up is charged to no one.
         getattr(__import__(MODULES[names[0]]), names[0])()

@@ -12,10 +12,10 @@ import ctopt
 
 
 def _race(name, f, starts, alphas):
-    def peer(solver):
+    def peer(field, solver):
         def one(w0, alpha, tolerance):
             problem = peers.at_rest(w0), (f, alpha, 0.01), 10.0
-            return peers.diffrax_solve(peers.ishd_field, solver, *problem, tolerance)
+            return peers.diffrax_solve(field, solver, *problem, tolerance)
 
         solve = jax.jit(jax.vmap(one, (0, 0, None)))
         return lambda tolerance: solve(starts, alphas, tolerance)
@@ -29,8 +29,12 @@ def _race(name, f, starts, alphas):
 
         return ctopt.sweep(run, starts, alphas)
 
-    exact = peer(EXPLICIT[1])(1e-12)
-    others = {f"vmap of {type(solver).__name__}": peer(solver) for solver in EXPLICIT}
+    exact = peer(peers.ishd_field, EXPLICIT[1])(1e-12)
+    others = {
+        f"{form} {type(solver).__name__}": peer(field, solver)
+        for form, field in peers.FORMS.items()
+        for solver in EXPLICIT
+    }
     race(f"{len(starts):,} runs, {name}", ours, others, np.asarray(exact), 1e-5)
 
 
@@ -41,6 +45,7 @@ def sweeps():
     _race("uneven (Rosenbrock)", ctopt.problems.Rosenbrock(), starts, alphas)
     quartic = lambda w: jnp.sum(jnp.array([1.0, 4.0]) * (w - 1) ** 2 + w**4 / 10)
     _race("even (2-D quartic)", quartic, starts, jnp.ones(count))
+    _race("even (2-D quartic)", quartic, starts[:32], jnp.ones(32))
     starts = jnp.asarray(rng.normal(size=(count, 20)))
     _race(
         "even (logistic, 200 × 20)",
