@@ -1,7 +1,8 @@
 """A flow as it is at one call."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -17,7 +18,7 @@ from .._problem.base import Problem
 from .._problem.memo import without_memo
 from .._problem.snapshot import ProblemSnapshot
 from .base import AbstractFlow, overrides
-from .coefficient import evaluate
+from .coefficient import evaluate, may_switch
 
 
 class _TracedFlow(AbstractFlow):
@@ -26,12 +27,13 @@ class _TracedFlow(AbstractFlow):
     `init` and `check` are keyed by whether they are given a velocity.
     """
 
-    field: Program[Y]
+    field: Callable[[Scalar, Y, Problem], Y]
     inits: dict[bool, Program[Y]]
     checks: dict[bool, Program[Sequence[Check]]]
     position_program: Program[Params] | None
     velocity_program: Program[Params] | None
     across_program: Program[Y] | None
+    within_program: Program[Y] | None  # The field, given a fixed step's two ends too.
     has_inertia: bool = eqx.field(static=True)
 
     @property
@@ -66,6 +68,11 @@ class _TracedFlow(AbstractFlow):
         if self.across_program is None:
             return y
         return self.across_program(before, after, y, without_memo(f))
+
+    def within_step(self, t0: Scalar, t1: Scalar) -> AbstractFlow:
+        if self.within_program is None:
+            return self
+        return dataclasses.replace(self, field=eqx.Partial(self.within_program, t0, t1))
 
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         return self.checks[v0 is not None](t0, t1, v0) if self.checks else []
@@ -122,6 +129,10 @@ def _trace_flow(
 
     y = state_like(flow, problem, start)
     has_velocity = overrides(flow, "velocity")
+    within = lambda t0, t1, *rest: _field(flow.within_step(t0, t1), *rest)
+    has_within = overrides(flow, "within_step") and any(
+        map(may_switch, flow.coefficients())
+    )
     return _TracedFlow(
         field=trace(functools.partial(_field, flow), t, y, problem),
         inits=inits,
@@ -135,6 +146,7 @@ def _trace_flow(
             if overrides(flow, "across")
             else None
         ),
+        within_program=trace(within, t, t, t, y, problem) if has_within else None,
         has_inertia=flow.is_inertial,
     )
 

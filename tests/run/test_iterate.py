@@ -176,10 +176,14 @@ def test_gradients_are_counted_without_jit_too():
         assert ctopt.iterate(ctopt.extragradient(), bowl, 1.0, 0.1, 3).num_grads == 6
 
 
-@pytest.mark.parametrize("middle", [2.0, 2.003])
-def test_a_hessian_damping_far_steeper_than_the_step(middle):
+class OwnISHD(ctopt.ISHD):
+    pass
+
+
+@pytest.mark.parametrize("flow, middle", [(ctopt.ISHD, 2.0), (OwnISHD, 2.003)])
+def test_a_hessian_damping_far_steeper_than_the_step(flow, middle):
     steep = lambda t: 0.35 + 0.25 * jnp.tanh(1e6 * (t - middle))
-    method = ctopt.Method(ctopt.ISHD(1.0, steep), diffrax.Heun())
+    method = ctopt.Method(flow(1.0, steep), diffrax.Heun())
     over = lambda beta, t: expm(t * np.array([[0, 1], [-1, -1 - beta]]))
     exact = (over(0.6, 4 - middle) @ over(0.1, middle))[0, 0]
     close(ctopt.iterate(method, bowl, 1.0, 0.01, 400).w, exact, 1e-3)
