@@ -26,6 +26,7 @@ from .._core.types import (
     Scalar,
 )
 from .controller import shortest_step
+from .halts import DENSE_PATIENCE
 from .opening import Restarts, Run, after_restart, price
 from .progress import BarState, progress_meter
 from .regrowth import REGREW, may_have_regrown
@@ -85,6 +86,7 @@ class Leg(NamedTuple):
     outcome: Outcome
     may_have_regrown: Flag
     wants_other_solver: Flag
+    wants_dense_change: Flag  # To take up the dense solver, or to leave it.
     wants_new_epoch: Flag  # Its steps have become too short to add to the time.
     pause: Pause
 
@@ -217,17 +219,21 @@ def advance(plan: FlowPlan, run: Run, budget: Count | None) -> Leg:
     )
     last_row = plan.record(state.t, state.clock, state.y)
     wants_other = False if plan.patience is None else control.votes >= plan.patience
+    wants_dense_change = control.dense_votes >= DENSE_PATIENCE
     return Leg(
         run=run._replace(flight=flight, restarts=restarts),
         rows=with_rows_where(segment.rows, has_arrived & is_unfilled, last_row),
         outcome=run.opening.followed_by(ending),
         may_have_regrown=may_have_regrown(plan, flight),
         wants_other_solver=is_paused & wants_other,
+        wants_dense_change=is_paused & wants_dense_change,
         wants_new_epoch=(segment.result == RESULTS.dt_min_reached)
         & (flight.elapsed > 0)
         & (control.h > shortest_step(control.h)),
         pause=Pause(
-            is_paused & ~jnp.bool_(wants_other), effort, _fraction(plan, run, flight)
+            is_paused & ~(wants_dense_change | wants_other),
+            effort,
+            _fraction(plan, run, flight),
         ),
     )
 

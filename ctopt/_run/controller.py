@@ -15,7 +15,6 @@ from diffrax import RESULTS
 from jaxtyping import Array, Float
 
 from .._core.compile import compiled
-from .._core.loops import share_at_maximum
 from .._core.tree import valued_at, where, without_derivatives
 from .._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
@@ -50,17 +49,9 @@ _LOOSENING = 10
 _STEPS_BEFORE_LOOSENING = 1000
 # Roughness counts retries that did not help, over about the last hundred steps.
 _ROUGHNESS_KEPT = 0.99
-_ROUGH = 1.5
+ROUGH = 1.5
 _TOO_ROUGH = 5
 
-# A member in lockstep gives up once this share of all is left, if it is still in this
-# early share of its span, and the steps so far are worth another compilation.
-FEW_MEMBERS = 0.25
-_EARLY = 0.75
-_STEPS_BEFORE_YIELDING = 100
-
-# An explicit solver needs about this many evaluations for each unit of h·ρ.
-_EXPLICIT_COST = 2.0
 # Diffrax moves a step's end onto t1 from within 100 roundings of it.
 _ROUNDINGS_FROM_END = 200
 
@@ -75,6 +66,7 @@ class Control(NamedTuple):
     scales: Scales
     roughness: Scalar
     votes: Scalar  # The steps that spoke for the other kind of solver, less the rest.
+    dense_votes: Scalar  # The same for taking up a dense solver, or for leaving it.
     steps: Count
     units: Count  # Of work, as the solver's `Price` counts it.
 
@@ -89,6 +81,7 @@ class Control(NamedTuple):
             scales=scales,
             roughness=zero,
             votes=zero,
+            dense_votes=zero,
             steps=jnp.int32(0),
             units=jnp.int32(0),
         )
@@ -142,7 +135,7 @@ def shortest_step(like: Scalar) -> float:
     return float(jnp.finfo(like.dtype).tiny) ** 0.5
 
 
-def _instant(t: Scalar) -> Scalar:
+def instant(t: Scalar) -> Scalar:
     """A span that is hardly more than the rounding of t."""
     return _ROUNDINGS_FROM_END * float(jnp.finfo(t.dtype).eps) * abs(t)
 
@@ -164,7 +157,7 @@ class ErrorControl(AbstractPart):
         is_first = jnp.all(old.scales.travel == 0) & (old.last_error > 1)
         is_flat = h * self.first_speed <= _FLAT_START * moved
         is_same = abs(error / old.last_error - 1) < _SAME_ERROR
-        return is_first & is_flat & is_same & (h <= _instant(attempt.end))
+        return is_first & is_flat & is_same & (h <= instant(attempt.end))
 
     def _with_riders(self, error: Scalar, report: Report, slack: Scalar) -> Scalar:
         allowed = slack * jnp.maximum(self.tolerances.rtol, self.tolerances.atol)
@@ -184,7 +177,7 @@ class ErrorControl(AbstractPart):
             h=h,
             last_h=old.last_h,
             slack=old.slack,
-            is_kinked=old.roughness > _ROUGH,
+            is_kinked=old.roughness > ROUGH,
             is_stiff=self.is_stiff,
             follows_decay=self.follows_decay,
         )
@@ -252,7 +245,7 @@ class EnterStrips(AbstractPart):
         h = attempt.report.clear_share * new.last_h
         # A path that slides along kinks passes several in each step, and sees them.
         cuts = verdict.keep & (attempt.report.clear_share < 1) & (old.slack == 1)
-        cuts &= (old.roughness <= _TOO_ROUGH) & (h > _instant(attempt.t1))
+        cuts &= (old.roughness <= _TOO_ROUGH) & (h > instant(attempt.t1))
         return verdict.with_control(h=jnp.where(cuts, h, new.h))._replace(
             keep=verdict.keep & ~cuts
         )
@@ -291,69 +284,13 @@ class LoosenAtKinks(AbstractPart):
         roughness = _ROUGHNESS_KEPT * old.roughness + was_vain.astype(shrink.dtype)
 
         is_stalling = (roughness > _TOO_ROUGH) & (old.steps > _STEPS_BEFORE_LOOSENING)
-        is_stalling |= (roughness > _TOO_ROUGH) & (new.h < _instant(attempt.t1))
+        is_stalling |= (roughness > _TOO_ROUGH) & (new.h < instant(attempt.t1))
         has_room = self.tolerances.rtol * old.slack < _LOOSEST_RTOL / 2
         loosens = self.tolerances.may_loosen & has_room
         loosens &= is_stalling & verdict.has_long_way(attempt)
         return verdict.with_control(
             slack=jnp.where(loosens, _LOOSENING * old.slack, old.slack),
             roughness=jnp.where(loosens, 0, roughness),
-        )
-
-
-class WatchStiffness(AbstractPart):
-    """Halts once the other kind of solver, stiff or explicit, has long been cheaper."""
-
-    inner: AbstractPart
-    patience: Scalar
-    is_stiff: bool
-
-    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        verdict = self.inner(attempt, old)
-        assert attempt.report.rates is not None
-        explicit_units = _EXPLICIT_COST * attempt.report.rates.decay
-        if self.is_stiff:
-            prefers_other = explicit_units < attempt.report.units / 2
-        else:
-            # Its step is held back by stability from a third of the limit on.
-            prefers_other = explicit_units > attempt.report.units / 3
-        votes = jnp.maximum(old.votes + jnp.where(prefers_other, 1.0, -1.0), 0)
-        # A kink looks like stiffness to the estimate.
-        votes = jnp.where(verdict.control.roughness > _ROUGH, 0, votes)
-        is_worth_it = verdict.has_long_way(attempt)
-        votes = jnp.where(is_worth_it, votes, jnp.minimum(votes, self.patience - 1))
-        halts = verdict.halts | (votes >= self.patience)
-        return verdict.with_control(votes=votes)._replace(halts=halts)
-
-
-class YieldIfFew(AbstractPart):
-    """Halts a member of a `vmap` that has far to go when most others have arrived."""
-
-    inner: AbstractPart
-    may_yield: Flag
-
-    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        verdict = self.inner(attempt, old)
-        is_among_few = share_at_maximum(old.steps) <= FEW_MEMBERS
-        has_far_to_go = attempt.t1 < _EARLY * attempt.end
-        is_worth_it = has_far_to_go & (old.steps > _STEPS_BEFORE_YIELDING)
-        halts = verdict.halts | (self.may_yield & is_among_few & is_worth_it)
-        return verdict._replace(halts=halts)
-
-
-class PauseAfter(AbstractPart):
-    """Halts when a budget of work is spent, at a point from which no number changes."""
-
-    inner: AbstractPart
-    first_units: Count
-    budget: Count
-
-    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        verdict = self.inner(attempt, old)
-        is_last = attempt.t1 + verdict.control.h > attempt.end - _instant(attempt.end)
-        is_spent = verdict.control.units - self.first_units >= self.budget
-        return verdict._replace(
-            halts=verdict.halts | (is_spent & verdict.keep & ~is_last)
         )
 
 

@@ -1,19 +1,25 @@
 """Which solvers `simulate` takes if it is given none."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
+from .._core.compile import Compiler
 from .._core.linear import mode_of
 from .._core.threads import is_on_cpu
 from .._core.tracing import is_traced
 from .._core.tree import dtype_of, size_of
+from .._flow.base import GradientFlow
+from .._flow.inertial import ISHD, ImplicitHessianDamping
 from .._solver.adapt import explicit_solver
 from .._solver.base import AbstractSolver
 from .._solver.chebyshev import Chebyshev
 from .._solver.rodas import Rodas4
+from .._solver.spectral import Spectral, Spectrum, hessian_spectrum
+from .dense_cost import DenseCost, dense_cost
 from .flow_state import FlowState
-from .opening import Origin, state_like, values_of
+from .opening import Origin, Run, state_like, values_of
 from .segment import FlowPlan
 
 # A change of solver waits for so many votes, and for more after each stiff spell.
@@ -25,6 +31,7 @@ _DOPRI8_BELOW = 5e-6
 # tolerance compiles anew. Room for the stages of both would slow a larger run down.
 _LARGEST_WITH_BOTH = 2000
 _LARGEST_DENSE = 400
+_LARGEST_SPECTRAL = 4000
 
 _EXPLICIT = {is_tight: explicit_solver(is_tight) for is_tight in (False, True)}
 # Given as an array, the choice is made as the code runs.
@@ -56,6 +63,35 @@ def stiff_choice(plan: FlowPlan, origin: Origin) -> Choice:
     has_jacobian = size_of(y) <= _LARGEST_DENSE and mode_of(field, y) == "forward"
     solver = Rodas4() if has_jacobian else Chebyshev()
     return Choice(solver, type(solver).__name__)
+
+
+def cost_of_dense(plan: FlowPlan, origin: Origin) -> DenseCost | None:
+    """None if `Spectral` can't step this flow, or `Rodas4` does."""
+    flow, problem = plan.setup.flow, plan.setup.problem
+    is_linear = isinstance(flow, GradientFlow | ISHD | ImplicitHessianDamping)
+    if not (is_linear and problem.is_objective and plan.may_flatten):
+        return None
+    y = state_like(plan, origin)
+    w = flow.position(y)
+    if size_of(y) <= _LARGEST_DENSE or size_of(w) > _LARGEST_SPECTRAL:
+        return None
+    if plan.setup.calls_host:
+        return None
+    return dense_cost(problem, w, parts=size_of(y) // size_of(w))
+
+
+def _spectrum_now(plan: FlowPlan, run: Run) -> tuple[Spectrum, Run]:
+    state = run.flight.state
+    w = plan.in_layout(run.layout).setup.flow.position(state.y)
+    work = None if state.work is None else state.work + size_of(w)
+    flight = run.flight._replace(state=dataclasses.replace(state, work=work))
+    return hessian_spectrum(plan.setup.problem, w), run._replace(flight=flight)
+
+
+def dense_choice(compiler: Compiler[FlowPlan], run: Run) -> tuple[Choice, Run]:
+    """And the run, which has paid a gradient for each column of the Hessian."""
+    spectrum, run = compiler.call(_spectrum_now, run)
+    return Choice(Spectral(spectrum), "Spectral"), run
 
 
 def first_choice(plan: FlowPlan, origin: Origin, is_whole: bool) -> Choice:

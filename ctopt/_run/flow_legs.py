@@ -24,11 +24,14 @@ from .._core.types import Count, Flag, Rows, Y
 from .._flow.flat import Layout
 from .._solver.adapt import for_adaptive_steps
 from .._solver.base import AbstractSolver
+from .._solver.spectral import Spectral
 from .adaptive import Leg, advance, merge_rows, with_regrowth
 from .default_solvers import (
     PATIENCE,
     PATIENCE_GROWTH,
     Choice,
+    cost_of_dense,
+    dense_choice,
     explicit_choice,
     first_choice,
     stiff_choice,
@@ -42,6 +45,7 @@ from .segment import FlowPlan
 
 # Larger leaves are not copied into one array, as their runs outlast their compilation.
 _LARGEST_MEAN_LEAF = 2**16
+_WARINESS = 4
 # Each leg makes and merges a whole set of rows, at about this many bytes a second.
 _BYTES_A_SECOND = 2e9
 
@@ -111,6 +115,26 @@ def _needs_new_epoch(plan: FlowPlan, last: Leg) -> bool:
     return bool(has_steps) and not inputs_read(field, state.clock, state.y)
 
 
+def _other_kind(
+    plan: FlowPlan, origin: Origin, last: Choice
+) -> tuple[Choice, FlowPlan]:
+    """An explicit solver after a stiff one, or the other way round."""
+    if last.solver.is_stiff:
+        explicit = explicit_choice(plan, origin, is_whole=False)
+        return explicit, plan._replace(dense_cost=None)
+    assert plan.patience is not None
+    return stiff_choice(plan, origin), plan._replace(
+        patience=PATIENCE_GROWTH * plan.patience, dense_cost=cost_of_dense(plan, origin)
+    )
+
+
+def _after_dense(plan: FlowPlan, origin: Origin) -> tuple[Choice, FlowPlan]:
+    """The Hessian has changed, so the next one must promise more."""
+    assert plan.dense_cost is not None
+    cost = plan.dense_cost._replace(opening=_WARINESS * plan.dense_cost.opening)
+    return stiff_choice(plan, origin), plan._replace(dense_cost=cost)
+
+
 def _run_switching(
     plan: FlowPlan,
     origin: Origin,
@@ -119,28 +143,33 @@ def _run_switching(
 ) -> Leg:
     """Run in legs, and add to `choices` each default solver that takes over."""
     like = values_of(origin)
-    patience = plan.patience
-    compiler = Compiler(plan, like)
+    now = plan
+    if choices and choices[0].solver.is_stiff:
+        now = plan._replace(dense_cost=cost_of_dense(plan, origin))
+    compiler = Compiler(now, like)
     last = _run_legs(compiler, compiler.call(open_run, origin, []), None, bar)
     while True:
-        if _needs_new_epoch(plan, last):
-            run = compiler.call(begin_epoch, last.run)
-            last = _run_legs(compiler, run, last.rows, bar)
+        run = last.run
+        if _needs_new_epoch(now, last):
+            last = _run_legs(compiler, compiler.call(begin_epoch, run), last.rows, bar)
             continue
-        if patience is None or not np.asarray(last.wants_other_solver):
+        if not choices:
             break
-        if choices[-1].solver.is_stiff:
-            choices.append(explicit_choice(plan, origin, is_whole=False))
+        if np.asarray(last.wants_other_solver):
+            choice, now = _other_kind(now, origin, choices[-1])
+        elif not np.asarray(last.wants_dense_change):
+            break
+        elif isinstance(now.solver, Spectral):
+            choice, now = _after_dense(now, origin)
         else:
-            choices.append(stiff_choice(plan, origin))
-            patience = patience * PATIENCE_GROWTH
-        compiler = Compiler(
-            plan._replace(solver=choices[-1].solver, patience=patience), like
-        )
-        last = _run_legs(
-            compiler, compiler.call(change_solver, last.run), last.rows, bar
-        )
-    if not (np.asarray(last.may_have_regrown) and compiler.call(has_regrown, last.run)):
+            choice, run = dense_choice(compiler, run)
+        choices.append(choice)
+        now = now._replace(solver=choice.solver)
+        compiler = Compiler(now, like)
+        last = _run_legs(compiler, compiler.call(change_solver, run), last.rows, bar)
+
+    is_suspect = np.asarray(last.may_have_regrown)
+    if not (is_suspect and compiler.call(has_regrown, last.run)):
         return last
     if plan.follows_decay:
         return with_regrowth(last, True)

@@ -244,12 +244,13 @@ def change_solver(plan: FlowPlan, run: Run) -> Run:
     plan = plan.in_layout(run.layout)
     flight = run.flight
     state, _, solver_state, _ = _prime(plan, lambda _: flight.state)
+    no_votes = jnp.zeros_like(state.h)
     flight = flight._replace(
         state=dataclasses.replace(
             state, is_stiff=jnp.bool_(plan.stepper(state).is_stiff)
         ),
         solver_state=solver_state,
-        control=flight.control._replace(votes=jnp.zeros_like(state.h)),
+        control=flight.control._replace(votes=no_votes, dense_votes=no_votes),
     )
     return run._replace(flight=flight)
 

@@ -33,11 +33,10 @@ from .controller import (
     FollowGrowth,
     FollowSignal,
     LoosenAtKinks,
-    PauseAfter,
-    WatchStiffness,
-    YieldIfFew,
 )
+from .dense_cost import DenseCost
 from .flow_state import FlowState
+from .halts import PauseAfter, WatchDenseCost, WatchStiffness, YieldIfFew
 from .monitor import Monitor, MonitorState
 from .pieces import Epoch, Piece
 from .progress import progress_meter
@@ -63,6 +62,7 @@ class FlowPlan(NamedTuple):
     max_steps: int
     adjoint: diffrax.AbstractAdjoint | None
     patience: Scalar | None = None  # Of the watch for stiffness, if there is one.
+    dense_cost: DenseCost | None = None  # If a dense solver is in use or may take over.
     alternates: bool = False  # Whether the compiled code itself changes the solver.
     may_yield: Flag | None = None  # See `Deferral`.
     is_precise: bool = False  # Whether the default is Dopri8 at any tolerance.
@@ -162,6 +162,8 @@ def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPar
         part = FollowSignal(part)
     if plan.patience is not None:
         part = WatchStiffness(part, plan.patience, is_stiff)
+    if plan.dense_cost is not None:
+        part = WatchDenseCost(part, plan.dense_cost)
     if plan.may_yield is not None:
         part = YieldIfFew(part, plan.may_yield)
     return part if budget is None else PauseAfter(part, *budget)

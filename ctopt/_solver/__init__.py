@@ -6,6 +6,6 @@ adapt            any Diffrax solver behind those questions: the one file that kn
                  Diffrax's classes
 runge_kutta, doubling, roots    what `adapt` builds with
 kick, lookahead, leapfrog, symplectic    solvers that split an inertial flow
-chebyshev, rodas                solvers for stiff flows
+chebyshev, rodas, spectral      solvers for stiff flows
 work, snapshot   what a step costs; a solver as it is at a call
 """

@@ -32,6 +32,9 @@ class Rates(NamedTuple):
 
     decay: Scalar  # Of the one that decays fastest.
     growth: Scalar  # Of the one that grows fastest.
+    drift: Scalar | None = (
+        None  # The relative change of a Hessian that the solver keeps.
+    )
 
 
 def plain_step(y0: Y, y1: Y, state: SolverState) -> Step:
