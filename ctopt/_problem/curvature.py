@@ -12,7 +12,7 @@ from .._core.compile import compiled
 from .._core.krylov import LinearMap, Vector, arnoldi, krylov_size
 from .._core.linear import linearized, mode_of
 from .._core.tree import full_precision, norm, scatter_like, size_of
-from .._core.types import Params, Scalar
+from .._core.types import Flag, Params, Scalar
 from .base import AbstractProblem
 
 # Rows and columns are brought to one size in this many rounds, of two products each.
@@ -22,6 +22,11 @@ _ROUNDINGS = 3
 # The noise is measured at so many points, so many roundings away.
 _NOISE_SAMPLES = 3
 _WOBBLE = 8
+_CLEARLY_NEGATIVE = 0.05
+# Towards the minimum of |w|ᵖ, Newton's step leaves about a third of the slope, and goes
+# 1/(p − 1) of the way. So a step that leaves this much is lengthened, as for p ≤ 11.
+_SLOPE_LEFT = 0.1
+_FLAT_MINIMUM = 10
 
 
 def _jacobian(problem: AbstractProblem, w: Params) -> LinearMap:
@@ -63,13 +68,24 @@ def _balance(jacobian: LinearMap, like: Vector) -> Vector:
     return scales
 
 
+def _leaves_saddle(matrix: Float[Array, "n n"], slope: Scalar, noise: Scalar) -> Flag:
+    """Whether the slope, along the first axis, has a part in negative curvature."""
+    curvatures, vectors = jnp.linalg.eigh(matrix)
+    is_negative = curvatures < -_CLEARLY_NEGATIVE * abs(curvatures).max()
+    share = abs(vectors[0])
+    is_real = (slope * share > noise) & (
+        share > _ROUNDINGS * jnp.finfo(slope.dtype).eps
+    )
+    return jnp.any(is_negative & is_real)
+
+
 class NewtonStep(NamedTuple):
     step: Params
     work: int  # In gradients.
 
 
 def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
-    """About how far a zero of the field lies from w, in each coordinate.
+    """How far a minimizer, or a zero of the field, seems to be in each coordinate.
 
     The system is balanced first, so that small curvatures survive beside large ones.
     """
@@ -100,5 +116,10 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
         is_real = is_curved | (abs(shares) > noise)
         lengths = jnp.where(is_real, shares / jnp.maximum(gains, least), 0)
         step = scales * (lengths @ right @ basis[:-1])
-    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 2 * _NOISE_SAMPLES
+        there, _ = ravel_pytree(problem.gradient(unravel(flat - step)))
+        is_flattening = (scales * there) @ slope > _SLOPE_LEFT * (slope @ slope)
+    step = jnp.where(is_flattening, _FLAT_MINIMUM * step, step)
+    if problem.is_objective:
+        step = jnp.where(_leaves_saddle(matrix[:-1], norm(slope), noise), jnp.inf, step)
+    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 2 * _NOISE_SAMPLES + 1
     return NewtonStep(unravel(step), work)

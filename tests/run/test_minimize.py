@@ -236,3 +236,16 @@ def test_a_nearly_degenerate_minimizer_has_no_derivative():
     best = lambda p: ctopt.minimize(DESCENT, lambda w: w**4 - p * w, np.float32(1)).w
     with pytest.raises(Exception, match="Hessian is singular"):
         jax.grad(best)(np.float32(4e-6))
+
+
+@pytest.mark.parametrize("dtype, offset", [("float32", 1e-10), ("float64", 1e-20)])
+def test_a_saddle_that_the_run_is_leaving_is_no_end(dtype, offset):
+    f = lambda w: w[0] ** 2 / 2 - w[1] ** 2 / 2 + w[1] ** 4 / 4
+    run = ctopt.minimize(ctopt.gradient_descent(), f, np.array([1, offset], dtype))
+    close(run.w, [0, 1], 1e-3)
+
+
+def test_a_flat_minimum_is_not_claimed_early():
+    f = lambda w: (w - 1) ** 6
+    run = ctopt.minimize(ctopt.heavy_ball(0.9), f, np.float32(3), throw=False)
+    assert run.status == "out of steps" or abs(run.w - 1) < 0.02
