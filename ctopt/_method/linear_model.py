@@ -88,11 +88,9 @@ def step_matrices(
     method: Method,
     eigenvalues: Complex[Array, " pairs"],
     steps: Float[Array, " pairs"],
-    k: Scalar,
+    ks: Float[Array, " pairs"],
 ) -> Float[Array, "pairs n n"]:
-    return jax.vmap(functools.partial(_step_matrix, method), (0, 0, None))(
-        eigenvalues, steps, k
-    )
+    return jax.vmap(functools.partial(_step_matrix, method))(eigenvalues, steps, ks)
 
 
 def _misfit(method: Method, k: Scalar) -> Scalar:
@@ -151,6 +149,8 @@ def check_linear_model(method: Method, k: int) -> None:
         try:
             found = specialize(_doubts, method, np.float64(k))(np.float64(k))
         except (TypeError, ValueError, IndexError) as error:
+            if isinstance(error.__cause__, jax.errors.ConcretizationTypeError):
+                raise
             raise ValueError(
                 f"{undecided} it needs parameters of one shape."
             ) from error

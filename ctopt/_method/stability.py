@@ -1,7 +1,6 @@
 """Linear stability, read off a method's real step."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import numpy as np
@@ -21,10 +20,14 @@ _GRID = 128
 _FIRST_GRIDS = 4
 _MARGIN = 1e7
 _ROUNDS = 6
-# A schedule is read at these steps too, each of which stands for those since the last.
-_EARLIER = np.geomspace(8, LATE, 48).round()
+_MATRICES_AT_ONCE = 512
+
+# A schedule is looked over at all these steps, and then read at so many of them.
+_SCANNED = np.unique(np.geomspace(8, LATE, 10_000).round())
+_READINGS = 48
 # Errors may grow by this factor on the way to a late step, or the run counts as lost.
 _MOST_GROWTH = 1e6
+_HALVINGS = 30
 
 
 def _as_eigenvalues(eigenvalues: Numbers) -> np.ndarray:
@@ -42,41 +45,43 @@ def _radii(matrices: np.ndarray) -> np.ndarray:
 
 
 class _Radii:
-    """A method's spectral radii, for so many pairs of an eigenvalue and a step."""
+    """A method's spectral radii. Eigenvalues, steps and k broadcast together."""
 
-    def __init__(self, method: Method, num_pairs: int):
+    def __init__(self, method: Method):
         self._label = as_method(method).label
         self._holds_position = method.flow.holds_position
-        examples = (np.empty(num_pairs, complex), np.empty(num_pairs), np.float64(0))
+        real = np.empty(_MATRICES_AT_ONCE)
         with jax.enable_x64(True):
-            self._matrices = specialize(step_matrices, method, *examples)
+            self._compute = specialize(step_matrices, method, real + 0j, real, real)
 
-    def _at(self, eigenvalues: np.ndarray, steps: np.ndarray, k: float) -> np.ndarray:
+    def _matrices(
+        self, eigenvalues: Numbers, steps: Numbers, ks: Numbers
+    ) -> np.ndarray:
+        columns = np.broadcast_arrays(
+            np.asarray(eigenvalues, complex),
+            np.asarray(steps, float),
+            np.asarray(ks, float),
+        )
+        shape, size = columns[0].shape, columns[0].size
+        blocks = (-(-size // _MATRICES_AT_ONCE), _MATRICES_AT_ONCE)
         with jax.enable_x64(True):
-            found = self._matrices(eigenvalues.ravel(), steps.ravel(), np.float64(k))
-            return np.asarray(found)
+            found = map(self._compute, *(np.resize(x, blocks) for x in columns))
+            matrices = np.concatenate(list(found))[:size]
+        return matrices.reshape(shape + matrices.shape[1:])
 
-    def _with_early_growth(
-        self, eigenvalues: np.ndarray, steps: np.ndarray, late: np.ndarray
-    ) -> np.ndarray:
-        """The late radii, or the worst ones where errors blow up before that."""
-        earlier = np.stack([self._at(eigenvalues, steps, k) for k in _EARLIER])
-        if np.all(earlier == late):
-            return _radii(late)
-        radii = _radii(earlier)
-        tiny = np.finfo(float).tiny
-        rates = np.log(np.clip(radii, tiny, 1 / tiny))
-        growth = np.cumsum(rates * np.diff(_EARLIER, prepend=0)[:, None], axis=0)
-        blows_up = growth.max(axis=0) > np.log(_MOST_GROWTH)
-        return np.where(blows_up, radii.max(axis=0), radii[-1])
+    def _telling_steps(self, eigenvalue: complex, step: float) -> np.ndarray:
+        """Those around which the step changes most with k, and some between."""
+        matrices = np.nan_to_num(self._matrices(eigenvalue, step, _SCANNED))
+        changes = abs(np.diff(matrices, axis=0)).max(axis=(1, 2))
+        if not changes.any():
+            return _SCANNED[-1:]
+        way = np.cumsum(changes / changes.sum() + 1 / len(changes))
+        before = np.searchsorted(way, np.linspace(0, way[-1], _READINGS))
+        return _SCANNED[np.union1d(before, before + 1)]
 
-    def __call__(
-        self, eigenvalues: np.ndarray, steps: np.ndarray, k: int | None
-    ) -> np.ndarray:
-        """At step k, or else for the whole run."""
-        eigenvalues, steps = np.broadcast_arrays(eigenvalues, steps)
-        matrices = self._at(eigenvalues, steps, LATE if k is None else k)
-        is_usable = np.isfinite(matrices).all(axis=(1, 2))
+    def __call__(self, eigenvalues: Numbers, steps: Numbers, k: int) -> np.ndarray:
+        matrices = self._matrices(eigenvalues, steps, k)
+        is_usable = np.isfinite(matrices).all(axis=(-2, -1))
         if not (is_usable.any() or self._holds_position):
             raise ValueError(
                 f"The flow of {self._label} has a state other than its position, so "
@@ -88,26 +93,44 @@ class _Radii:
                 "divides by the size of the gradient, so curvature can't tell its "
                 "stable steps."
             )
-        if k is None:
-            return self._with_early_growth(eigenvalues, steps, matrices).reshape(
-                steps.shape
+        return _radii(matrices)
+
+    def early_peak(
+        self, eigenvalues: np.ndarray, step: float
+    ) -> Callable[[float], float]:
+        """From a step near this one to its worst radius, if errors blow up, or 0."""
+        ks = self._telling_steps(eigenvalues[abs(eigenvalues).argmax()], step)[:, None]
+        tiny = np.finfo(float).tiny
+
+        def peak(step: float) -> float:
+            if len(ks) == 1:
+                return 0.0
+            radii = _radii(self._matrices(eigenvalues, step, ks))
+            rates = np.log(np.clip(radii, tiny, 1 / tiny))
+            means = (rates[1:] + rates[:-1]) / 2
+            sums = np.cumsum(
+                np.vstack([rates[:1] * ks[0], means * np.diff(ks, axis=0)]), 0
             )
-        return _radii(matrices).reshape(steps.shape)
+            # Rounding errors enter at each step, so an earlier decay is no credit.
+            growth = sums - np.minimum(np.minimum.accumulate(sums), 0)
+            return radii.max() if growth.max() > np.log(_MOST_GROWTH) else 0.0
+
+        return peak
 
 
-def _checked_step_number(method: Method, k: int | None) -> int | None:
-    k = None if k is None else as_count("k", k, 0)
-    check_linear_model(as_method(method), LATE if k is None else k)
+def _checked_step_number(method: Method, k: int | None) -> int:
+    k = LATE if k is None else as_count("k", k, 0)
+    check_linear_model(as_method(method), k)
     return k
 
 
 def mode_radii(
-    method: Method, eigenvalues: Numbers, steps: Numbers, k: int | None
+    method: Method, eigenvalues: Numbers, steps: Numbers, k: int
 ) -> np.ndarray:
     """The spectral radius at each eigenvalue and step, which broadcast together."""
     pairs = (_as_eigenvalues(eigenvalues), np.asarray(steps, float))
     k = _checked_step_number(method, k)
-    return _Radii(method, np.broadcast(*pairs).size)(*pairs, k)
+    return _Radii(method)(*pairs, k)
 
 
 def spectral_radius(
@@ -132,8 +155,14 @@ def spectral_radius(
     """
     if not np.all(np.asarray(step) > 0):
         raise ValueError(f"`step` must be above 0, but it is {step}.")
-    steps = np.asarray(step, float)[..., None]
-    return mode_radii(method, np.ravel(eigenvalues), steps, k).max(-1)
+    values, steps = _as_eigenvalues(eigenvalues).ravel(), np.asarray(step, float)
+    late = _checked_step_number(method, k)
+    radii = _Radii(method)
+    largest = radii(values, steps[..., None], late).max(-1)
+    if k is not None:
+        return largest
+    peak = np.vectorize(radii.early_peak(values, steps.max()), otypes=[float])
+    return np.maximum(largest, peak(steps))
 
 
 def max_stable_step(
@@ -158,30 +187,39 @@ def max_stable_step(
     if np.ndim(eigenvalues) > 1:
         raise ValueError("`eigenvalues` must be a list of numbers, not a matrix.")
     values = _as_eigenvalues(eigenvalues).ravel()
-    return linear_limit(method, values, _checked_step_number(method, k))
+    limit = linear_limit(method, values, _checked_step_number(method, k))
+    return (
+        limit if k is not None or limit == 0 else _before_blow_up(method, values, limit)
+    )
 
 
-def linear_limit(method: Method, values: np.ndarray, k: int | None = LATE) -> float:
-    """The limit for the method's linearization, whether or not that decides."""
-    radii = _Radii(method, _GRID * len(values))
-    excess_at = lambda k, steps: radii(values, steps[:, None], k).max(-1) - 1
-    limit = _first_unstable(partial(excess_at, LATE if k is None else k), values)
-    if k is not None or limit == 0:
-        return limit
-    # Reading a whole schedule is slow, and seldom lowers the limit.
-    if limit < np.inf and excess_at(None, np.full(_GRID, limit))[0] <= ROUNDING:
-        return limit
-    return _first_unstable(partial(excess_at, None), values)
-
-
-def _first_unstable(
-    excess: Callable[[np.ndarray], np.ndarray], values: np.ndarray
-) -> float:
-    """`excess` says by how much the radius at each of a grid of steps is above 1."""
+def _likely_steps(values: np.ndarray) -> tuple[float, float]:
     # Steps scale as 1/λ for first-order flows, and as 1/√λ for inertial ones.
     size = abs(values).max() or 1.0
     low, high = sorted([1 / size, size**-0.5])
-    steps = np.geomspace(low / _MARGIN, high * _MARGIN, _FIRST_GRIDS * _GRID)
+    return low / _MARGIN, high * _MARGIN
+
+
+def _before_blow_up(method: Method, values: np.ndarray, limit: float) -> float:
+    """The late limit, or a lower one above which a schedule's early steps blow up."""
+    low, high = _likely_steps(values)
+    peak = _Radii(method).early_peak(values, min(limit, (low * high) ** 0.5))
+    high = min(high, limit)
+    if not peak(high):
+        return limit
+    if peak(low):
+        return 0.0
+    for _ in range(_HALVINGS):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if peak(middle) else (middle, high)
+    return float(low)
+
+
+def linear_limit(method: Method, values: np.ndarray, k: int = LATE) -> float:
+    """The limit for the method's linearization, whether or not that decides."""
+    radii = _Radii(method)
+    excess = lambda steps: radii(values, steps[:, None], k).max(-1) - 1
+    steps = np.geomspace(*_likely_steps(values), _FIRST_GRIDS * _GRID)
     for _ in range(_ROUNDS):
         grids = steps.reshape(-1, _GRID)
         is_unstable = np.concatenate(list(map(excess, grids))) > ROUNDING
@@ -192,7 +230,7 @@ def _first_unstable(
         first = is_unstable.argmax()
         steps = np.linspace(steps[first - 1], steps[first], _GRID)
     # A radius that only creeps past the rounding allowance was above 1 all along.
-    creeps = excess(np.full(_GRID, 0.9 * steps[0]))[0] > ROUNDING / 4
+    creeps = excess(0.9 * steps[:1])[0] > ROUNDING / 4
     return 0.0 if creeps else float(steps[0])
 
 

@@ -122,3 +122,10 @@ def test_a_schedule_must_be_stable_before_it_has_decayed(last_share):
     assert peak(0.98 * limit) < 6 < peak(1.02 * limit)
     assert ctopt.spectral_radius(method, [1, 4], 1.1 * limit) > 1
     assert ctopt.max_stable_step(method, [1, 4], k=10**6) > 4.99
+
+
+def test_an_earlier_decay_does_not_excuse_a_later_burst():
+    burst = lambda k: jnp.where((k >= 20_000) & (k < 21_000), 1.0, 0.1)
+    method = ctopt.from_optax(lambda step: optax.sgd(lambda k: step * burst(k)))
+    limit = ctopt.max_stable_step(method, [1.0])
+    assert limit == pytest.approx(1 + 1e6 ** (1 / 1000), rel=1e-3)
