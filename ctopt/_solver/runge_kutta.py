@@ -42,6 +42,8 @@ _STAGES_A_GROUP = 4
 _ABOVE_ROUNDING = 2
 # and that difference and its image are parallel to this squared cosine.
 _ALIGNED = 0.5
+# In a coordinate at the edge of stability, they differ by more than this share of it.
+_NOTABLE = 0.1
 
 # The field at a fraction of the step.
 _Field = Callable[[Scalar, Y], Y]
@@ -217,13 +219,21 @@ def _rates(flow: object, run: Y, rise: Y, y: Y) -> Rates:
         keep = lambda x, run, y: jnp.where(abs(run) > rounding * abs(y), x, 0)
         return jax.tree.map(keep, unit, run, y)
 
+    def relative(x: Array, run: Array, y: Array) -> Array:
+        # A coordinate that has decayed far can limit the step all the same.
+        return jnp.where(abs(run) > _NOTABLE * abs(y), x / abs(run), 0)
+
     a, b = resolved(run), resolved(rise)
-    along, run_square, rise_square = part_dots(flow, (a, b), (a, a), (b, b))
+    c, d = (jax.tree.map(relative, x, run, y) for x in (run, rise))
+    along, run_square, rise_square, own_along, own_square = part_dots(
+        flow, (a, b), (a, a), (b, b), (c, d), (c, c)
+    )
     rate = along / run_square  # NaN for a part that shows no mode.
     is_one_mode = along * rate > _ALIGNED * rise_square
-    by_part = jnp.maximum(jnp.stack([-rate, jnp.where(is_one_mode, rate, 0)]), 0)
+    by_part = [-rate, -own_along / own_square, jnp.where(is_one_mode, rate, 0)]
     # An oscillation turns the position one way and the velocity the other.
-    return Rates(*jnp.nan_to_num(jnp.nanmin(by_part, axis=1)))
+    decay, own_decay, growth = jnp.fmax(jnp.nanmin(jnp.stack(by_part), axis=1), 0)
+    return Rates(jnp.maximum(decay, own_decay), growth)
 
 
 class _State(NamedTuple):

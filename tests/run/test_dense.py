@@ -47,15 +47,15 @@ def test_a_hidden_mode_that_begins_to_grow():
     """The slowest mode decays, and so turns the curvature of another one negative."""
 
     def f(z):
-        return quadratic(z.at[1].set(0)) + 30 * (z[0] - 0.8) * z[1] ** 2
+        return quadratic(z.at[1].set(0)) + 30 * (z[0] - 0.97) * z[1] ** 2
 
     z0 = np.append([1, 1e-7], np.ones(SIZE - 2))
-    path = ctopt.simulate(ctopt.GradientFlow(), in_modes(f), BASIS.T @ z0, 5.2)
+    path = ctopt.simulate(ctopt.GradientFlow(), in_modes(f), BASIS.T @ z0, 2)
     slope = lambda t, z: (
-        -np.array([0.1 * z[0] + 30 * z[1] ** 2, 60 * (z[0] - 0.8) * z[1]])
+        -np.array([0.1 * z[0] + 30 * z[1] ** 2, 60 * (z[0] - 0.97) * z[1]])
     )
-    exact = solve_ivp(slope, (0, 5.2), z0[:2], rtol=1e-12, atol=1e-30).y[1, -1]
-    assert (BASIS @ path.w)[1] == pytest.approx(exact, rel=0.05)
+    exact = solve_ivp(slope, (0, 2), z0[:2], rtol=1e-12, atol=1e-30).y[1, -1]
+    assert (BASIS @ path.w)[1] == pytest.approx(exact, rel=1e-3)
 
 
 def test_a_cheap_gradient_keeps_chebyshev():
