@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from .._core.compile import compiled
 from .._core.loops import update_if
-from .._core.tree import cast_like, shapes_of, without_derivatives
+from .._core.tree import cast_like, size_of, without_derivatives
 from .._core.types import Count, FlagLike, Scalar, SolverState, Y
 from .._problem.base import Problem
 from .._problem.memo import Memoized
@@ -151,8 +151,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     def _clear_share(self, clock: Scalar, y0: Y, y1: Y) -> Scalar | None:
         setup, clock, y0, y1 = without_derivatives((self.setup, clock, y0, y1))
         field = lambda y: setup.flow(clock, y, setup.problem)
-        shapes = set(shapes_of(setup.flow.position(y0)))
-        return share_before_strip(field, shapes, y0, y1)
+        return share_before_strip(field, size_of(setup.flow.position(y0)), y0, y1)
 
     def _take(self, term: ExactStepTerm, y0: Y, inner: SolverState) -> Step:
         problem = self.setup.problem
