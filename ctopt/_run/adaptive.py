@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from diffrax import RESULTS
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from .._core.faults import Check, Fault, Outcome, first_fault
 from .._core.legs import Pause
@@ -29,7 +29,7 @@ from .controller import shortest_step
 from .halts import DENSE_PATIENCE
 from .opening import Restarts, Run, after_restart, price
 from .progress import BarState, progress_meter
-from .regrowth import REGREW, may_have_regrown
+from .regrowth import REGREW, may_have_regrown, troughs_of
 from .restart import MOST_RESTARTS
 from .segment import (
     Budget,
@@ -84,6 +84,7 @@ class Leg(NamedTuple):
     run: Run
     rows: Rows  # From the first that earlier legs did not fill.
     outcome: Outcome
+    troughs: PyTree[Array]  # Of the coordinates of the position that were let go.
     may_have_regrown: Flag
     wants_other_solver: Flag
     wants_dense_change: Flag  # To take up the dense solver, or to leave it.
@@ -224,6 +225,7 @@ def advance(plan: FlowPlan, run: Run, budget: Count | None) -> Leg:
         run=run._replace(flight=flight, restarts=restarts),
         rows=with_rows_where(segment.rows, has_arrived & is_unfilled, last_row),
         outcome=run.opening.followed_by(ending),
+        troughs=troughs_of(plan, flight),
         may_have_regrown=may_have_regrown(plan, flight),
         wants_other_solver=is_paused & wants_other,
         wants_dense_change=is_paused & wants_dense_change,

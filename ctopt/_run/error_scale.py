@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PyTree
 
-from .._core.tree import subtract
+from .._core.tree import shapes_of, subtract
 from .._core.types import Flag, Scalar, Y
 from .._flow.base import AbstractFlow
 from .._flow.parts import from_parts, part_sizes, parts_of
@@ -86,6 +87,24 @@ class Scales(NamedTuple):
             last_miss=zero,
         )
 
+    def with_troughs(self, flow: AbstractFlow, earlier: PyTree[Array]) -> "Scales":
+        """With those of the position from an earlier call, flat or not."""
+        like, *other_troughs = parts_of(flow, self.troughs)
+        floors, *other_floors = parts_of(flow, self.floors)
+        if shapes_of(earlier) == shapes_of(like):
+            troughs = jax.tree.structure(like).unflatten(jax.tree.leaves(earlier))
+        else:
+            troughs = ravel_pytree(like)[1](ravel_pytree(earlier)[0])
+        # One that has underflowed did not start flat.
+        tested = lambda floor, x: jnp.where(
+            x == 0, jnp.minimum(floor, _underflow(x)), floor
+        )
+        floors = jax.tree.map(tested, floors, troughs)
+        return self._replace(
+            floors=from_parts(flow, [floors, *other_floors], self.floors),
+            troughs=from_parts(flow, [troughs, *other_troughs], self.troughs),
+        )
+
 
 class Move(NamedTuple):
     """One attempt at a step, in a run that began at `origin`."""
@@ -148,6 +167,13 @@ def _depth(now: Conditions) -> float:
     if now.follows_decay:
         return 0.0
     return _OWN_DEPTH_IF_STIFF if now.is_stiff else _OWN_DEPTH
+
+
+def lost_below(rtol: Scalar, is_stiff: bool) -> Scalar:
+    """The share of its peak under which a coordinate may have lost its digits."""
+    if is_stiff:
+        return _OWN_DEPTH_IF_STIFF * _OWN_ALLOWANCE_IF_STIFF * rtol / _LOST
+    return _OWN_DEPTH * _OWN_ALLOWANCE * rtol / _LOST
 
 
 def _raised(floors: Y, factor: Scalar, by: Y) -> Y:

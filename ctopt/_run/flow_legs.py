@@ -59,6 +59,7 @@ class FlowResult(NamedTuple):
     num_rows: Count | None  # Those up to the stop, if there is an `until`.
     stopped: Flag | None
     outcome: Outcome
+    troughs: PyTree[Array]
     default_solvers: str  # The names of those that were used,
     stiff_solver: str  # and of one that the compiled code may have changed to.
 
@@ -251,6 +252,7 @@ def run_flow(
         num_rows=rows.count,
         stopped=rows.stopped,
         outcome=last.outcome,
+        troughs=last.troughs,
         default_solvers=", ".join(choice.name for choice in choices),
         stiff_solver="" if stiff is None else type(stiff).__name__,
     )

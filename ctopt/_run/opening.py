@@ -218,6 +218,8 @@ def open_run(plan: FlowPlan, origin: Origin, checks: Sequence[Check]) -> Run:
     epoch, piece = _from_now(plan, state)
     y, slope = without_derivatives((state.y, primed.slope))
     scales = Scales.start(setup.flow, y, slope, state.tolerances)
+    if plan.troughs is not None:
+        scales = scales.with_troughs(setup.flow, without_derivatives(plan.troughs))
     flight = Flight(
         state=state,
         solver_state=primed.solver_state,

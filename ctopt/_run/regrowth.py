@@ -12,8 +12,11 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._core.faults import Fault
 from .._core.tree import scatter_like
-from .._core.types import Flag
+from .._core.types import Flag, Params
+from .._flow.base import AbstractFlow
 from .._flow.parts import from_parts, parts_of
+from .error_scale import lost_below
+from .flow_state import FlowState
 from .opening import Run
 from .segment import Flight, FlowPlan
 
@@ -24,8 +27,8 @@ _PROBES = ((0, 0, 0), (0.01, 0, 0), (0, 1, 0), (0, 0, 1))
 
 REGREW = Fault(
     "A coordinate fell by more decades than the run follows, and then grew back, so "
-    "its size at t = {t} is unknown. Use float64, and under `jit`, `vmap` or `grad` "
-    "give an `atol` below that coordinate's smallest size.",
+    "its size at t = {t} is unknown. Use float64. To resume, or under `jit`, `vmap` or "
+    "`grad`, give the first run an `atol` below that coordinate's smallest size.",
     "stalled",
 )
 
@@ -37,20 +40,37 @@ class _Suspects(NamedTuple):
     is_gone: PyTree[Bool[Array, "..."]]  # It has underflowed, and so can't come back.
 
 
-def _suspects(plan: FlowPlan, flight: Flight) -> _Suspects:
+def troughs_of(plan: FlowPlan, flight: Flight) -> PyTree[Array]:
+    """Each coordinate's least size since it was let go, or infinity."""
     state, scales = flight.state, flight.control.scales
     is_watched = ~state.tolerances.has_atol & (state.slack == 1)
-    w, troughs, floors = (
-        parts_of(plan.setup.flow, y)[0]
-        for y in (state.y, scales.troughs, scales.floors)
+    tested = lambda trough, floor: jnp.where(
+        is_watched & jnp.isfinite(floor), trough, jnp.inf
     )
-    is_lost = lambda trough, floor: is_watched & jnp.isfinite(trough + floor)
-    lost = jax.tree.map(is_lost, troughs, floors)
-    is_back = lambda lost, x, trough: lost & (abs(x) > _REGROWTH * trough)
+    return parts_of(
+        plan.setup.flow, jax.tree.map(tested, scales.troughs, scales.floors)
+    )[0]
+
+
+def _suspects(plan: FlowPlan, flight: Flight) -> _Suspects:
+    w = parts_of(plan.setup.flow, flight.state.y)[0]
+    troughs = troughs_of(plan, flight)
     return _Suspects(
-        is_back=jax.tree.map(is_back, lost, w, troughs),
-        is_gone=jax.tree.map(lambda lost, x: lost & (x == 0), lost, w),
+        is_back=jax.tree.map(lambda x, least: abs(x) > _REGROWTH * least, w, troughs),
+        is_gone=jax.tree.map(lambda x, least: (x == 0) & (least < jnp.inf), w, troughs),
     )
+
+
+def troughs_at_worst(flow: AbstractFlow, state: FlowState) -> Params:
+    """For a stored state, which does not say which coordinates have been let go."""
+    rtol = state.tolerances.rtol
+    least = state.baseline.size * jnp.where(
+        state.is_stiff,
+        lost_below(rtol, is_stiff=True),
+        lost_below(rtol, is_stiff=False),
+    )
+    trough = lambda x: jnp.where((abs(x) > 0) & (abs(x) < least), abs(x), jnp.inf)
+    return jax.tree.map(trough, parts_of(flow, state.y)[0])
 
 
 def _any(flags: PyTree[Bool[Array, "..."]]) -> Flag:

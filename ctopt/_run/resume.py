@@ -18,6 +18,7 @@ from .._method.method import MethodState
 from .flow_state import FlowState
 from .iterate import take_steps
 from .reading import unshared
+from .regrowth import troughs_at_worst
 from .setup import snapshot_observers
 from .simulate import as_times, integrate
 from .sweep import sweep
@@ -91,7 +92,10 @@ def _resume(request: _Request, run: Trajectory) -> Trajectory:
     ts, time_checks = as_times(
         request.ts, t, t1, w, saves=definition.setup.save is not None
     )
-    return integrate(definition, state, t1, ts, checks + time_checks, *ending)
+    troughs = run._troughs
+    if troughs is None:
+        troughs = troughs_at_worst(definition.setup.flow, state)
+    return integrate(definition, state, t1, ts, checks + time_checks, *ending, troughs)
 
 
 def resume(
@@ -156,4 +160,5 @@ def resume(
     state = _as_state(state, run)
     # What became of this run says nothing about the one that left the state.
     outcome = dataclasses.replace(run._outcome, code=jnp.zeros_like(run._outcome.code))
-    return _resume(request, dataclasses.replace(run, state=state, _outcome=outcome))
+    run = dataclasses.replace(run, state=state, _outcome=outcome, _troughs=None)
+    return _resume(request, run)

@@ -68,6 +68,7 @@ class FlowPlan(NamedTuple):
     is_precise: bool = False  # Whether the default is Dopri8 at any tolerance.
     lands_on_rows: bool = False  # Even where they could be interpolated.
     shows_bar: bool = False
+    troughs: PyTree[Array] = None  # Of the position, from the run that this resumes.
     may_flatten: bool = False  # Whether the state may be held as one array.
     follows_decay: bool = False  # Of each coordinate, all the way to underflow.
     # If the run is differentiated: in which leaves of its flow and problem.

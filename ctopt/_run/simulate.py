@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import diffrax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from .._core.errors import require
 from .._core.faults import Check, Fault
@@ -121,6 +121,7 @@ def integrate(
     checks: Sequence[Check],
     progress: bool,
     throw: bool,
+    troughs: PyTree[Array] = None,
 ) -> Trajectory:
     options = definition.options
     assert isinstance(options, FlowOptions)
@@ -139,6 +140,7 @@ def integrate(
         restart=options.restart,
         max_steps=options.max_steps,
         adjoint=options.adjoint,
+        troughs=troughs,
     )
     result = run_flow(plan, state, checks, progress)
     run = Trajectory(
@@ -153,6 +155,7 @@ def integrate(
         _restart_times=result.restart_times,
         _num_rows=result.num_rows,
         _stopped=result.stopped,
+        _troughs=result.troughs,
     )
     return conclude(run, throw)
 

@@ -107,6 +107,30 @@ def test_a_narrow_well_catches_the_path(bell, dtype):
     close(jax.grad(f)(w), 0, 1e-3)
 
 
+def test_a_narrow_well_among_many():
+    centres = np.append(2.3, np.linspace(20, 30, 39))
+    f = lambda w: -w - jnp.sum(jnp.exp(-(((w - centres) / 0.02) ** 2))) / 2
+    close(ctopt.simulate(FLOW, f, -6.0, 20).w, 2.3004, 1e-5)
+
+
+def test_a_strip_whose_error_estimate_happens_to_vanish():
+    f = lambda w: -w + 0.008 * jax.scipy.special.erf((w - 3) / 0.01)
+    close(ctopt.simulate(FLOW, f, np.float32(0), 10).w, 9.92732, 2e-4)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("stiffness", [1.0, 1e5])
+def test_regrowth_after_a_resume_is_refused(stiffness, is_stored):
+    first = ctopt.simulate(FLOW, delayed(12, stiffness), [0, 1, 1], 12)
+    with pytest.raises(RuntimeError, match="and then grew back"):
+        ctopt.resume(first, t1=24, state=first.state if is_stored else None)
+
+
+def test_an_escape_from_a_saddle_that_is_resumed():
+    first = ctopt.simulate(FLOW, double_well(1e4), [1, 1e-15], 1)
+    close(ctopt.resume(first, t1=15 * np.log(10)).w[1], 0.5**0.5, 1e-6)
+
+
 def test_a_tiny_oscillation_is_no_stiffness():
     f = Quadratic([1e4, 2e4])
     path = ctopt.simulate(ctopt.ISHD(0.1), f, single(1e-6, 1e-6), 50)
