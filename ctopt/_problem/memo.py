@@ -12,18 +12,21 @@ from .objective import as_problem
 Point = TypeVar("Point")
 
 
+def _key(point: object) -> tuple[int, ...]:
+    return tuple(map(id, jax.tree.leaves(point)))
+
+
 def memoize(
     function: Callable[[Point], Point], *known: tuple[Point, Point]
 ) -> Callable[[Point], Point]:
     """Remember `function` by the identity of its argument's leaves."""
-    key = lambda point: tuple(map(id, jax.tree.leaves(point)))
     # Each point is stored too, so that its ids are not used again.
-    table = {key(point): (point, result) for point, result in known}
+    table = {_key(point): (point, result) for point, result in known}
 
     def lookup(point: Point) -> Point:
-        if key(point) not in table:
-            table[key(point)] = (point, function(point))
-        _, result = table[key(point)]
+        if _key(point) not in table:
+            table[_key(point)] = (point, function(point))
+        _, result = table[_key(point)]
         return result
 
     return lookup
@@ -35,20 +38,19 @@ class Memoized(AbstractProblem):
     def __init__(self, problem: Problem, *known: tuple[Params, Params]):
         self.problem = as_problem(problem)
         self._lookup = memoize(self.problem.gradient, *known)
-        self._taken: list[Params] = []
+        self._asked: set[tuple[int, ...]] = set()
 
     @property
     def is_objective(self) -> bool:
         return self.problem.is_objective
 
     def gradient(self, w: Params) -> Params:
-        self._taken.append(self._lookup(w))
-        return self._taken[-1]
+        self._asked.add(_key(w))
+        return self._lookup(w)
 
-    @property
-    def taken(self) -> list[Params]:
-        """The gradients that it has given."""
-        return self._taken
+    def taken_at(self, w: Params) -> Params | None:
+        """The gradient at these very arrays, if it has been asked for."""
+        return self._lookup(w) if _key(w) in self._asked else None
 
     def value(self, w: Params) -> Scalar | None:
         return self.problem.value(w)

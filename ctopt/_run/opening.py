@@ -86,7 +86,7 @@ class _Primed(NamedTuple):
     state: FlowState
     slope: Y
     solver_state: SolverState
-    gradient: Params | None  # The first that the slope took, unless the flow hides it.
+    gradient: Params | None  # At the position, if the slope took it.
 
 
 def price(plan: FlowPlan, state: FlowState, solver_state: SolverState) -> Price | None:
@@ -111,7 +111,7 @@ def _prime(plan: FlowPlan, make_state: Callable[[Setup], FlowState]) -> _Primed:
         state = make_state(sharing.setup._replace(problem=f))
         t, y = state.clock, state.y
         slope = sharing.setup.flow(t, y, f)
-        gradient = next(iter(f.taken), None)
+        gradient = f.taken_at(sharing.setup.flow.position(y))
         memory = plan.stepper(state).init(sharing.terms, t, t, y, f)
         return _Primed(state, slope, jax.tree.map(jnp.asarray, memory), gradient)
 

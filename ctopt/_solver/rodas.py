@@ -5,10 +5,10 @@ from typing import ClassVar, NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PyTree
+from jax.scipy.linalg import lu_factor, lu_solve
+from jaxtyping import Array, Float, Int
 
 from .._core.tree import (
     add,
@@ -95,21 +95,21 @@ def _spectral_radius(matrix: Float[Array, "n n"]) -> Scalar:
     return jnp.sqrt(sizes[-1])
 
 
-def _growth(system: lx.MatrixLinearOperator, factors: PyTree) -> Scalar:
+def _growth(factors: tuple[Float[Array, "n n"], Int[Array, " n"]]) -> Scalar:
     """The largest z = hλ, from powers of the inverse, whose eigenvalue is 1/(1 − z/4).
 
     Traces of the powers see the eigenvalues alone, however skew the matrix is.
     """
-    system = jax.lax.stop_gradient(system)
-    solve = lambda b: lx.LU().compute(factors, b, {})[0]
-    identity = jnp.eye(system.in_size(), dtype=system.matrix.dtype)
-    power = jax.vmap(solve)(identity / _DIAGONAL)
+    triangles, pivots = factors
+    identity = jnp.eye(len(triangles), dtype=triangles.dtype)
+    power = lu_solve(factors, identity / _DIAGONAL)
     # Past z = 4 the eigenvalue is negative, and soon too small to see.
-    sign, _ = jnp.linalg.slogdet(system.matrix)
+    swaps = jnp.sum(pivots != jnp.arange(len(pivots), dtype=pivots.dtype))
+    is_negative = (swaps + jnp.sum(jnp.diag(triangles) < 0)) % 2 == 1
     for _ in range(_SQUARINGS):
         power = power @ power
     ratio = jnp.sum(power * power.T) / jnp.maximum(abs(jnp.trace(power)), 1)
-    ratio = jnp.where(jnp.isnan(ratio) | (sign < 0), jnp.inf, jnp.maximum(ratio, 1))
+    ratio = jnp.where(jnp.isnan(ratio) | is_negative, jnp.inf, jnp.maximum(ratio, 1))
     return (1 - ratio ** -(0.5**_SQUARINGS)) / _DIAGONAL
 
 
@@ -179,16 +179,22 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         drift = span * jax.jacfwd(field, argnums=0)(t, z)
         drift = jnp.where(jnp.isfinite(drift), drift, 0)  # As √t has no slope at 0.
         identity = jnp.eye(len(z), dtype=z.dtype)
-        system = lx.MatrixLinearOperator(identity / _DIAGONAL - jacobian)
-        factors = lx.LU().init(jax.lax.stop_gradient(system), {})
+        system = identity / _DIAGONAL - jacobian
+        factors = lu_factor(jax.lax.stop_gradient(system))
+
+        def solve(forcing: Array) -> Array:
+            # Not by Lineax, which refuses its vectors inside `shard_map`.
+            return jax.lax.custom_linear_solve(
+                lambda x: system @ x,
+                forcing,
+                solve=lambda _, b: lu_solve(factors, b),
+                transpose_solve=lambda _, b: lu_solve(factors, b, trans=1),
+            )
 
         def next_stage(stages: Array, row: _Stage) -> tuple[Array, None]:
             slope = field(t + row.node * span, z + row.points @ stages)
             forcing = slope + row.coupling @ stages + row.drift * drift
-            solved = lx.linear_solve(
-                system, forcing, lx.LU(), state=factors, throw=False
-            )
-            return stages.at[row.index].set(solved.value), None
+            return stages.at[row.index].set(solve(forcing)), None
 
         blank = jnp.zeros((_STAGES, len(z)), z.dtype)
         stages, _ = jax.lax.scan(next_stage, blank, cast_floats(_TABLE, z.dtype))
@@ -204,7 +210,7 @@ class Rodas4(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             state=_State(
                 stiffness=_spectral_radius(jax.lax.stop_gradient(jacobian)),
                 work=state.work + _STAGES + len(z),
-                growth=_growth(system, factors) if self._watches_growth else None,
+                growth=_growth(factors) if self._watches_growth else None,
             ),
         )
 

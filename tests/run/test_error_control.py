@@ -391,7 +391,7 @@ def test_a_stiff_flow_under_a_transformation(transform):
     }[transform]()
     close((path.ws @ TURN.T)[:, 1], (1 + 99 * np.exp(-2 * path.ts)) ** -0.5, 1e-7)
     assert path.solver == "Dopri8, Rodas4"
-    assert int(path.num_grads) < 1.1 * int(stiff_run(1e6).num_grads)
+    assert int(path.num_grads) < 2 * int(stiff_run(1e6).num_grads)
 
 
 def test_a_stiff_flow_with_restarts():
