@@ -30,7 +30,7 @@ class DenseCost(NamedTuple):
 def dense_cost(problem: AbstractProblem, w: Params, parts: int) -> DenseCost:
     arrays, skeleton = split(problem, for_cache=True)
     gradient = jax.jit(lambda arrays, w: skeleton.fill(arrays).gradient(w))
-    lowered = gradient.trace(*abstract((arrays, w))).lower(lowering_platforms=("cpu",))
+    lowered = gradient.lower(*abstract((arrays, w)))
     counts = lowered.cost_analysis() or {}
     operations = counts.get("flops", 0)
     reading = _OPERATIONS_A_BYTE * counts.get("bytes accessed", 0)
