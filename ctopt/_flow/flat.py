@@ -1,6 +1,7 @@
 """A flow whose state is one array, so that a step compiles as fast for any model."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,6 +20,19 @@ from .base import AbstractFlow
 
 # A row for the position and one for the velocity, or else one for the whole state.
 Flat: TypeAlias = Float[Array, "*rows parts size"]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cut_leaf(
+    flats: Sequence[Flat], start: int, shape: tuple[int, ...]
+) -> list[list[Array]]:
+    """One leaf of each part of each of the flat states."""
+
+    def cut(part: Array) -> Array:
+        piece = jax.lax.dynamic_slice_in_dim(part, start, math.prod(shape), axis=-1)
+        return piece.reshape(part.shape[:-1] + shape)
+
+    return [list(map(cut, jnp.unstack(flat, axis=-2))) for flat in flats]
 
 
 @jax.tree_util.register_static
@@ -54,15 +68,24 @@ class Layout:
             return self.memory[id(flat)][1]
         ends = list(itertools.accumulate(map(math.prod, self.shapes)))
         y = self.structure.unflatten(
-            piece.reshape(flat.shape[:-2] + shape)
-            for part in jnp.unstack(flat, axis=-2)
+            piece.reshape(shape)
+            for part in flat
             for piece, shape in zip(
-                jnp.split(part, ends[:-1], axis=-1), self.shapes, strict=True
+                jnp.split(part, ends[:-1]), self.shapes, strict=True
             )
         )
         if self.memory is not None:
             self.memory[id(flat)] = (flat, y)
         return y
+
+    def unravel_results(self, *flats: Flat) -> list[Y]:
+        """States or rows of them. Leaves of one shape share their compiled code."""
+        starts = itertools.accumulate(map(math.prod, self.shapes), initial=0)
+        by_leaf = map(functools.partial(_cut_leaf, flats), starts, self.shapes)
+        return [
+            self.structure.unflatten(itertools.chain(*zip(*leaves, strict=True)))
+            for leaves in zip(*by_leaf, strict=True)
+        ]
 
 
 class FlatFlow(AbstractFlow):

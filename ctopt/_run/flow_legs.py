@@ -21,7 +21,6 @@ from .._core.sharding import may_be_sharded
 from .._core.tracing import is_in_forward_mode, is_transformed
 from .._core.tree import bytes_of, dtype_of, size_of
 from .._core.types import Count, Flag, Rows, Y
-from .._flow.flat import Layout
 from .._solver.adapt import for_adaptive_steps
 from .._solver.base import AbstractSolver
 from .._solver.spectral import Spectral
@@ -185,11 +184,6 @@ def _may_flatten(plan: FlowPlan, like: Y) -> bool:
     return is_taken and is_small and not may_be_sharded(like)
 
 
-@compiled
-def _unraveled(layout: Layout, flat: PyTree[Array]) -> PyTree[Y]:
-    return jax.tree.map(layout.unravel, flat)
-
-
 def _run_transformed(
     plan: FlowPlan, origin: Origin, checks: Sequence[Check]
 ) -> tuple[Leg, AbstractSolver | None]:
@@ -239,10 +233,11 @@ def run_flow(
         rows = _up_to_stop(run, last.outcome)
     state, recorded = run.flight.state, last.rows.recorded
     if run.layout is not None:
-        ys = recorded if plan.setup.save is None else None
-        y, ys = _unraveled(run.layout, (state.y, ys))
+        if plan.setup.save is None:
+            y, recorded = run.layout.unravel_results(state.y, recorded)
+        else:
+            (y,) = run.layout.unravel_results(state.y)
         state = dataclasses.replace(state, y=y)
-        recorded = ys if plan.setup.save is None else recorded
     return FlowResult(
         state=state,
         ts=rows.ts,
