@@ -123,6 +123,11 @@ def is_finite(tree: PyTree[Array]) -> Flag:
     return functools.reduce(operator.and_, flags, jnp.bool_(True))
 
 
+def any_entry(flags: PyTree[Bool[Array, "..."]]) -> Flag:
+    by_array = map(jnp.any, _few_arrays(flags))
+    return functools.reduce(operator.or_, by_array, jnp.bool_(False))
+
+
 def where(condition: FlagLike, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 

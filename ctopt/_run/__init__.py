@@ -9,7 +9,7 @@ default_solvers           which to take; `dense_cost` prices the dense one
 flow_state, segment       where a flow stands; one call of Diffrax
 controller, monitor       step size control, and what a step reports to it
 halts                     the parts of that control which hand back to the driver
-strips, regrowth          what a step can leap; what a decay can lose
+gates, strips, regrowth   what a step can leap; what a decay can lose
 error_scale, pieces       what an error is held against; where coefficients switch
 tangent, kinks            what a run carries along when it is differentiated
 stops, events, margins    `until` and restarts inside a step, and what can hide a dip

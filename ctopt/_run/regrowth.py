@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._core.faults import Fault
-from .._core.tree import scatter_like
+from .._core.tree import any_entry, scatter_like
 from .._core.types import Flag, Params
 from .._flow.base import AbstractFlow
 from .._flow.parts import from_parts, parts_of
@@ -20,6 +20,7 @@ from .flow_state import FlowState
 from .opening import Run
 from .segment import Flight, FlowPlan
 
+# A coordinate is back once it is this many times its least size.
 _REGROWTH = 300
 _SAME_RATE = 1e-3
 # The shares of a suspect's own value, of an even speck and of an uneven one.
@@ -44,12 +45,12 @@ def troughs_of(plan: FlowPlan, flight: Flight) -> PyTree[Array]:
     """Each coordinate's least size since it was let go, or infinity."""
     state, scales = flight.state, flight.control.scales
     is_watched = ~state.tolerances.has_atol & (state.slack == 1)
-    tested = lambda trough, floor: jnp.where(
-        is_watched & jnp.isfinite(floor), trough, jnp.inf
-    )
-    return parts_of(
-        plan.setup.flow, jax.tree.map(tested, scales.troughs, scales.floors)
-    )[0]
+
+    def if_tested(trough: Array, floor: Array) -> Array:
+        return jnp.where(is_watched & jnp.isfinite(floor), trough, jnp.inf)
+
+    troughs = jax.tree.map(if_tested, scales.troughs, scales.floors)
+    return parts_of(plan.setup.flow, troughs)[0]
 
 
 def _suspects(plan: FlowPlan, flight: Flight) -> _Suspects:
@@ -73,13 +74,9 @@ def troughs_at_worst(flow: AbstractFlow, state: FlowState) -> Params:
     return jax.tree.map(trough, parts_of(flow, state.y)[0])
 
 
-def _any(flags: PyTree[Bool[Array, "..."]]) -> Flag:
-    return jnp.array(list(map(jnp.any, jax.tree.leaves(flags)))).any()
-
-
 def may_have_regrown(plan: FlowPlan, flight: Flight) -> Flag:
     """The cheap half of the test."""
-    return _any(_suspects(plan, flight))
+    return any_entry(_suspects(plan, flight))
 
 
 def has_regrown(plan: FlowPlan, run: Run) -> Flag:
@@ -94,11 +91,9 @@ def has_regrown(plan: FlowPlan, run: Run) -> Flag:
     def force_at(shares: Float[Array, "3"]) -> PyTree[Array]:
         of_own, of_even, of_uneven = shares
         shrink = lambda back, x: jnp.where(back, of_own * x, x)
-        revive = lambda gone, x, own: jnp.where(
-            gone, of_even * speck + of_uneven * own, x
-        )
+        seeds = jax.tree.map(lambda own: of_even * speck + of_uneven * own, specks)
         moved, *others = (jax.tree.map(shrink, back, x) for x in (w, *rest))
-        parts = [jax.tree.map(revive, gone, moved, specks), *others]
+        parts = [jax.tree.map(jnp.where, gone, seeds, moved), *others]
         slope = flow(state.clock, from_parts(flow, parts, state.y), plan.setup.problem)
         return parts_of(flow, slope)[-1]
 
@@ -110,4 +105,4 @@ def has_regrown(plan: FlowPlan, run: Run) -> Flag:
         return (at_zero == 0) & ((back & (nearby != 0)) | (gone & repels))
 
     forces = jax.lax.map(force_at, jnp.array(_PROBES, state.t.dtype))
-    return _any(jax.tree.map(is_lost, back, gone, specks, forces))
+    return any_entry(jax.tree.map(is_lost, back, gone, specks, forces))
