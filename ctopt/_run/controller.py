@@ -101,6 +101,7 @@ class Verdict(NamedTuple):
     keep: Flag
     control: Control
     halts: Flag
+    is_creeping: Flag
 
     def has_long_way(self, attempt: Attempt) -> Flag:
         return attempt.end - attempt.t1 > _LONG_WAY * self.control.h
@@ -202,7 +203,7 @@ class ErrorControl(AbstractPart):
             steps=old.steps + 1,
             units=old.units + attempt.report.units.astype("int32"),
         )
-        return Verdict(keep, control, halts=jnp.bool_(False))
+        return Verdict(keep, control, jnp.bool_(False), measured.is_creeping)
 
 
 class FollowGrowth(AbstractPart):
@@ -350,7 +351,7 @@ class Controller(diffrax.AbstractStepSizeController):
         controller_state: _State,
     ) -> tuple[Flag, Scalar, Scalar, bool, _State, RESULTS]:
         attempt = Attempt(t0, t1, y0, y1_candidate, y_error, error_order, self.end)
-        keep, control, halts = _judge(
+        keep, control, halts, _ = _judge(
             self.part, without_derivatives(attempt), controller_state.control
         )
         t = jnp.where(keep, t1, t0)

@@ -41,6 +41,7 @@ _BLUR_SHARE = 0.3
 _CANCELLATION = {4: 8, 8: 256}
 # A coordinate whose error proves to be noise is then allowed this many times that.
 _ABOVE_NOISE = 30
+_CREEP = 30
 # A step with this relative error in a coordinate loses its digits. With that one, any
 # growth is the solver's own.
 _LOST = 1e-3
@@ -128,6 +129,7 @@ class Conditions(NamedTuple):
 
 class Measure(NamedTuple):
     error: Scalar  # In units of the tolerance.
+    is_creeping: Flag  # Whether the position moved by no more than a few roundings.
     kept: Scales  # If the step is kept,
     retried: Scales  # and if it is not.
 
@@ -148,7 +150,7 @@ def _allowed_by_part(
     usual = jnp.array(SHARES_FOLLOWED[: len(sizes)], rtol.dtype)
     shares = jnp.maximum(usual, least.astype(rtol.dtype))
     scales = jnp.minimum(sizes + shares * travel, travel)
-    allowed = rtol * scales + eps * sizes + _underflow(rtol)
+    allowed = rtol * scales + now.slack * eps * sizes + _underflow(rtol)
     if len(sizes) == 1:
         return allowed
     # The rounding of each of the two limits the accuracy of the other.
@@ -202,8 +204,9 @@ def measure(
     own = lambda error, floor, size: _ratio(error, floor + own_rtol * size)
     ratios = jax.tree.map(own, move.error, old.floors, sizes)
     misses = jax.tree.map(lambda e, r: jnp.where(r > 1, abs(e), 0), move.error, ratios)
-    distances, sizes_of_movers, errors, own_errors, part_misses = part_sizes(
+    strides, distances, sizes_of_movers, errors, own_errors, part_misses = part_sizes(
         flow,
+        subtract(move.y1, move.y0),
         shifts,
         jax.tree.map(if_moved, sizes, shifts),
         jax.tree.map(if_visible, move.error, move.y0),
@@ -220,6 +223,7 @@ def measure(
     depth = jnp.where(has_atol, 0, _depth(now) * own_rtol)
     return Measure(
         error=jnp.maximum(own_errors, jnp.where(has_atol, 0, by_part)).max(),
+        is_creeping=strides[0] <= _CREEP * eps * sizes_of_movers[0],
         kept=Scales(
             travel=travel,
             floors=_raised(old.floors, depth, sizes),

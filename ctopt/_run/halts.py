@@ -4,6 +4,7 @@ import jax.numpy as jnp
 
 from .._core.loops import share_at_maximum
 from .._core.types import Count, Flag, Scalar
+from .._solver.base import UNKNOWN_RATE
 from .controller import ROUGH, AbstractPart, Attempt, Control, Verdict, instant
 from .dense_cost import DenseCost
 
@@ -38,7 +39,10 @@ class WatchStiffness(AbstractPart):
         else:
             # Its step is held back by stability from a third of the limit on.
             prefers_other = explicit_units > attempt.report.units / 3
-        votes = jnp.maximum(old.votes + jnp.where(prefers_other, 1.0, -1.0), 0)
+            # Steps that are lost in rounding show no mode, and lose the slow motion.
+            prefers_other |= verdict.is_creeping & verdict.keep
+        against = jnp.where(attempt.report.rates.decay == UNKNOWN_RATE, 0.0, -1.0)
+        votes = jnp.maximum(old.votes + jnp.where(prefers_other, 1.0, against), 0)
         # A kink looks like stiffness to the estimate.
         votes = jnp.where(verdict.control.roughness > ROUGH, 0, votes)
         is_worth_it = verdict.has_long_way(attempt)

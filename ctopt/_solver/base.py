@@ -27,10 +27,13 @@ class Step(NamedTuple):
     result: diffrax.RESULTS = diffrax.RESULTS.successful
 
 
+UNKNOWN_RATE = -1.0
+
+
 class Rates(NamedTuple):
     """The step's size times the rate of a mode, or 0 for none."""
 
-    decay: Scalar  # Of the one that decays fastest.
+    decay: Scalar  # Of the one that decays fastest, or `UNKNOWN_RATE`.
     growth: Scalar  # Of the one that grows fastest.
     drift: Scalar | None = (
         None  # The relative change of a Hessian that the solver keeps.

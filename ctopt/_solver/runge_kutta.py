@@ -31,7 +31,7 @@ from .._core.tree import (
 from .._core.types import Count, CountLike, FlagLike, Rows, Scalar, Y
 from .._flow.parts import part_dots, part_sizes, scaled_by_part
 from .._problem.base import Problem
-from .base import AbstractSolver, Rates, Step, plain_step
+from .base import UNKNOWN_RATE, AbstractSolver, Rates, Step, plain_step
 from .terms import Terms, field_of
 
 # Written-out sums run faster than matrix products, but compile for each leaf.
@@ -233,7 +233,10 @@ def _rates(flow: object, run: Y, rise: Y, y: Y) -> Rates:
     by_part = [-rate, -own_along / own_square, jnp.where(is_one_mode, rate, 0)]
     # An oscillation turns the position one way and the velocity the other.
     decay, own_decay, growth = jnp.fmax(jnp.nanmin(jnp.stack(by_part), axis=1), 0)
-    return Rates(jnp.maximum(decay, own_decay), growth)
+    decay = jnp.where(
+        jnp.isnan(rate).all(), UNKNOWN_RATE, jnp.maximum(decay, own_decay)
+    )
+    return Rates(decay, growth)
 
 
 class _State(NamedTuple):

@@ -402,3 +402,11 @@ def test_a_stiff_flow_with_restarts():
     close(path.restart_times, slow.restart_times, 1e-4)
     close((TURN @ path.w)[1], slow.w, 1e-4)
     assert path.num_grads < 20_000
+
+
+@pytest.mark.parametrize("offset", [1e-5, 1e-8])
+def test_a_stiff_flow_that_starts_beside_its_minimizer(offset):
+    f = lambda w: (w[0] - 1) ** 2 / 2 + 1e8 * (w[1] - w[0]) ** 2 / 2
+    path = ctopt.simulate(FLOW, f, [1 + offset] * 2, 0.5)
+    close((path.w - 1) / offset, np.exp(-0.25), 1e-4)
+    assert path.num_grads < 20_000
