@@ -43,7 +43,7 @@ _FEWEST_STIFF_STEPS = 20
 _MOST_FACTOR_BY_TURNS = (5, 2, 1, 0.3)
 
 # A change of solver or tolerance is only worth it with this many steps still to go.
-_LONG_WAY = 500
+LONG_WAY = 500
 _LOOSEST_RTOL = 1e-4
 _LOOSENING = 10
 _STEPS_BEFORE_LOOSENING = 1000
@@ -103,8 +103,8 @@ class Verdict(NamedTuple):
     halts: Flag
     is_creeping: Flag
 
-    def has_long_way(self, attempt: Attempt) -> Flag:
-        return attempt.end - attempt.t1 > _LONG_WAY * self.control.h
+    def has_long_way(self, attempt: Attempt, steps: int = LONG_WAY) -> Flag:
+        return attempt.end - attempt.t1 > steps * self.control.h
 
     def with_control(self, **changes: Array) -> "Verdict":
         return self._replace(control=self.control._replace(**changes))

@@ -193,8 +193,10 @@ def _run_transformed(
     deferral = current_deferral()
     if deferral is None:
         plan = plan._replace(alternates=plan.patience is not None)
-    elif plan.restart is None:  # Restarts take the members out of step.
-        plan = plan._replace(may_yield=deferral.may_yield)
+    else:
+        # Restarts take the members out of step.
+        may_yield = deferral.may_yield if plan.restart is None else None
+        plan = plan._replace(is_deferred=True, may_yield=may_yield)
     last, stiff = Compiler(plan, values_of(origin)).call(run_whole, origin, checks)
     if deferral is not None:
         deferral.note(is_stiff=last.wants_other_solver, is_slow=last.pause.is_due)

@@ -5,11 +5,20 @@ import jax.numpy as jnp
 from .._core.loops import share_at_maximum
 from .._core.types import Count, Flag, Scalar
 from .._solver.base import UNKNOWN_RATE
-from .controller import ROUGH, AbstractPart, Attempt, Control, Verdict, instant
+from .controller import (
+    LONG_WAY,
+    ROUGH,
+    AbstractPart,
+    Attempt,
+    Control,
+    Verdict,
+    instant,
+)
 from .dense_cost import DenseCost
 
 # An explicit solver needs about this many evaluations for each unit of h·ρ.
 _EXPLICIT_COST = 2.0
+_WAY_TO_START_OVER = 5000  # In steps.
 
 DENSE_PATIENCE = 3
 # Steps tend to grow, so no more than these are counted on to pay for a dense solver.
@@ -29,6 +38,7 @@ class WatchStiffness(AbstractPart):
     inner: AbstractPart
     patience: Scalar
     is_stiff: bool
+    starts_over: bool  # As a member of a sweep does, in code that is compiled for it.
 
     def __call__(self, attempt: Attempt, old: Control) -> Verdict:
         verdict = self.inner(attempt, old)
@@ -45,7 +55,8 @@ class WatchStiffness(AbstractPart):
         votes = jnp.maximum(old.votes + jnp.where(prefers_other, 1.0, against), 0)
         # A kink looks like stiffness to the estimate.
         votes = jnp.where(verdict.control.roughness > ROUGH, 0, votes)
-        is_worth_it = verdict.has_long_way(attempt)
+        way = _WAY_TO_START_OVER if self.starts_over else LONG_WAY
+        is_worth_it = verdict.has_long_way(attempt, way)
         votes = jnp.where(is_worth_it, votes, jnp.minimum(votes, self.patience - 1))
         halts = verdict.halts | (votes >= self.patience)
         return verdict.with_control(votes=votes)._replace(halts=halts)

@@ -64,7 +64,8 @@ class FlowPlan(NamedTuple):
     patience: Scalar | None = None  # Of the watch for stiffness, if there is one.
     dense_cost: DenseCost | None = None  # If a dense solver is in use or may take over.
     alternates: bool = False  # Whether the compiled code itself changes the solver.
-    may_yield: Flag | None = None  # See `Deferral`.
+    is_deferred: bool = False  # Whether a sweep runs it again if it gives up.
+    may_yield: Flag | None = None
     is_precise: bool = False  # Whether the default is Dopri8 at any tolerance.
     lands_on_rows: bool = False  # Even where they could be interpolated.
     shows_bar: bool = False
@@ -162,7 +163,7 @@ def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPar
     if plan.setup.until is not None or plan.restart is not None:
         part = FollowSignal(part)
     if plan.patience is not None:
-        part = WatchStiffness(part, plan.patience, is_stiff)
+        part = WatchStiffness(part, plan.patience, is_stiff, plan.is_deferred)
     if plan.dense_cost is not None:
         part = WatchDenseCost(part, plan.dense_cost)
     if plan.may_yield is not None:
