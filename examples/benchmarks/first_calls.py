@@ -57,5 +57,5 @@ def first_calls():
 
     _compare("ten objectives, each a `lambda`", ten_lambdas)
     for leaves in 60, 200:
-        f, layers = workloads.network(64, 16, depth=leaves - 1)
+        f, layers = workloads.residual_network(64, 16, depth=leaves)
         _compare(f"network of {leaves} leaves", lambda run, p=(f, layers): run(*p))

@@ -33,3 +33,17 @@ def network(rows, width, depth=2):
     shapes = zip(sizes, sizes[1:], strict=False)
     layers = [jnp.asarray(rng.normal(size=s) / np.sqrt(s[0])) for s in shapes]
     return TanhNetwork(jnp.asarray(inputs), jnp.asarray(targets)), layers
+
+
+def residual_network(rows, width, depth):
+    rng = np.random.default_rng(0)
+    inputs = jnp.asarray(rng.normal(size=(rows, width)))
+
+    def loss(layers):
+        hidden = inputs
+        for matrix in layers:
+            hidden += jnp.tanh(hidden @ matrix) / depth
+        return jnp.mean((hidden - jnp.sin(inputs)) ** 2)
+
+    layers = rng.normal(size=(depth, width, width)) / np.sqrt(width)
+    return loss, list(map(jnp.asarray, layers))
