@@ -20,6 +20,44 @@ from .base import AbstractFlow
 
 # A row for the position and one for the velocity, or else one for the whole state.
 Flat: TypeAlias = Float[Array, "*rows parts size"]
+_Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+_FEW_LEAVES = 4
+
+
+def _starts(shapes: _Shapes) -> list[int]:
+    return list(itertools.accumulate(map(math.prod, shapes[:-1]), initial=0))
+
+
+def _split(shapes: _Shapes, flat: Flat) -> list[Array]:
+    return [
+        piece.reshape(shape)
+        for part in flat
+        for piece, shape in zip(
+            jnp.split(part, _starts(shapes)[1:]), shapes, strict=True
+        )
+    ]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _split_by_offsets(shapes: _Shapes, flat: Flat) -> list[Array]:
+    """The same. With the offsets hidden, leaves of one size share a compiled kernel."""
+    starts = jax.lax.optimization_barrier(list(map(jnp.uint32, _starts(shapes))))
+
+    def cut(part: int, start: Array, shape: tuple[int, ...]) -> Array:
+        corner = (jnp.uint32(part), start)
+        return jax.lax.dynamic_slice(flat, corner, (1, math.prod(shape))).reshape(shape)
+
+    places = itertools.product(range(len(flat)), zip(starts, shapes, strict=True))
+    return [cut(part, *place) for part, place in places]
+
+
+@_split_by_offsets.defjvp
+def _(
+    shapes: _Shapes, primals: tuple[Flat], tangents: tuple[Flat]
+) -> tuple[list[Array], list[Array]]:
+    # In reverse a plain split is one concatenation, not a whole state for each leaf.
+    return _split_by_offsets(shapes, *primals), _split(shapes, *tangents)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -41,7 +79,7 @@ class Layout:
     """Where the leaves of a state lie in its flat form."""
 
     structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
-    shapes: tuple[tuple[int, ...], ...]  # Of the leaves of one part.
+    shapes: _Shapes  # Of the leaves of one part.
     # Both forms of each state that it has converted, by the id of the flat one.
     memory: dict[int, tuple[Flat, Y]] | None = dataclasses.field(
         default=None, compare=False
@@ -66,22 +104,16 @@ class Layout:
     def unravel(self, flat: Flat) -> Y:
         if self.memory is not None and id(flat) in self.memory:
             return self.memory[id(flat)][1]
-        ends = list(itertools.accumulate(map(math.prod, self.shapes)))
-        y = self.structure.unflatten(
-            piece.reshape(shape)
-            for part in flat
-            for piece, shape in zip(
-                jnp.split(part, ends[:-1]), self.shapes, strict=True
-            )
-        )
+        cut = _split if len(self.shapes) <= _FEW_LEAVES else _split_by_offsets
+        y = self.structure.unflatten(cut(self.shapes, flat))
         if self.memory is not None:
             self.memory[id(flat)] = (flat, y)
         return y
 
     def unravel_results(self, *flats: Flat) -> list[Y]:
         """States or rows of them. Leaves of one shape share their compiled code."""
-        starts = itertools.accumulate(map(math.prod, self.shapes), initial=0)
-        by_leaf = map(functools.partial(_cut_leaf, flats), starts, self.shapes)
+        cut = functools.partial(_cut_leaf, flats)
+        by_leaf = map(cut, _starts(self.shapes), self.shapes)
         return [
             self.structure.unflatten(itertools.chain(*zip(*leaves, strict=True)))
             for leaves in zip(*by_leaf, strict=True)

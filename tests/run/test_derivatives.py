@@ -101,3 +101,16 @@ def test_across_the_kink_of_a_norm():
     end = lambda w0: ctopt.simulate(ctopt.ISHD(0.0), jnp.linalg.norm, w0, 3).w[0]
     with pytest.raises(ValueError, match="crosses a kink"):
         jax.grad(end)(np.ones(1, "float32"))
+
+
+def test_a_state_of_many_leaves_and_its_derivative():
+    shapes = [(), (2,), (0,), (2, 3), (2,), (1, 1)]
+    w0 = [jnp.full(shape, 1.0 + index) for index, shape in enumerate(shapes)]
+    f = lambda w: sum((1 + i) ** 2 * jnp.sum(x**2) / 2 for i, x in enumerate(w))
+    run = lambda w0: ctopt.simulate(ctopt.ISHD(0.0), f, tuple(w0), 1.0, ts=[0.5, 1])
+    rows = [
+        np.multiply.outer(np.cos([(1 + i) / 2, 1 + i]), x) for i, x in enumerate(w0)
+    ]
+    close(run(w0).ws, rows, 1e-7)
+    slopes = jax.grad(lambda w0: sum(map(jnp.sum, run(w0).w)))(w0)
+    close(slopes, [np.full(x, np.cos(1 + i)) for i, x in enumerate(shapes)], 1e-7)
