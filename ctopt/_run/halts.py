@@ -50,7 +50,9 @@ class WatchStiffness(AbstractPart):
             # Its step is held back by stability from a third of the limit on.
             prefers_other = explicit_units > attempt.report.units / 3
             # Steps that are lost in rounding show no mode, and lose the slow motion.
-            prefers_other |= verdict.is_creeping & verdict.keep
+            # But steps that follow a noisy `until` are short with any solver.
+            if attempt.report.turns is None:
+                prefers_other |= verdict.is_creeping & verdict.keep
         against = jnp.where(attempt.report.rates.decay == UNKNOWN_RATE, 0.0, -1.0)
         votes = jnp.maximum(old.votes + jnp.where(prefers_other, 1.0, against), 0)
         # A kink looks like stiffness to the estimate.
