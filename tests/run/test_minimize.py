@@ -235,7 +235,8 @@ def test_collinear_features_with_residuals(dtype):
 def test_a_nearly_degenerate_minimizer_has_no_derivative():
     best = lambda p: ctopt.minimize(DESCENT, lambda w: w**4 - p * w, np.float32(1)).w
     with pytest.raises(Exception, match="Hessian is singular"):
-        jax.grad(best)(np.float32(4e-6))
+        jax.grad(best)(np.float32(4e-7))
+    assert jax.grad(best)(np.float32(4e-6)) == pytest.approx(1e4 / 12, rel=1e-3)
 
 
 @pytest.mark.parametrize("dtype, offset", [("float32", 1e-10), ("float64", 1e-20)])
