@@ -50,7 +50,7 @@ class _Radii:
     def __init__(self, method: Method):
         self._label = as_method(method).label
         self._holds_position = method.flow.holds_position
-        real = np.empty(_MATRICES_AT_ONCE)
+        real = np.zeros(_MATRICES_AT_ONCE)
         with jax.enable_x64(True):
             self._compute = specialize(step_matrices, method, real + 0j, real, real)
 
