@@ -29,7 +29,7 @@ _SLOPE_LEFT = 0.1
 _FLAT_MINIMUM = 10
 
 
-def _jacobian(problem: AbstractProblem, w: Params) -> LinearMap:
+def flat_jacobian(problem: AbstractProblem, w: Params) -> LinearMap:
     flat, unravel = ravel_pytree(w)
     field = lambda z: ravel_pytree(problem.gradient(unravel(z)))[0]
     return linearized(field, flat, mode_of(field, flat))
@@ -38,7 +38,7 @@ def _jacobian(problem: AbstractProblem, w: Params) -> LinearMap:
 @compiled
 def _hessenberg(problem: AbstractProblem, w: Params) -> Float[Array, "size size"]:
     start = scatter_like(ravel_pytree(w)[0])
-    return arnoldi(_jacobian(problem, w), start).matrix[:-1]
+    return arnoldi(flat_jacobian(problem, w), start).matrix[:-1]
 
 
 def estimate_eigenvalues(problem: AbstractProblem, w: Params) -> np.ndarray:
@@ -52,7 +52,7 @@ def rounding_noise(problem: AbstractProblem, w: Params) -> Scalar:
     """How much the gradient changes when w changes in its last digit."""
     flat, _ = ravel_pytree(w)
     wobble = float(jnp.finfo(flat.dtype).eps) * flat * scatter_like(flat)
-    return norm(jnp.nan_to_num(_jacobian(problem, w)(wobble)))
+    return norm(jnp.nan_to_num(flat_jacobian(problem, w)(wobble)))
 
 
 def _balance(jacobian: LinearMap, like: Vector) -> Vector:
@@ -90,7 +90,7 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
     The system is balanced first, so that small curvatures survive beside large ones.
     """
     flat, unravel = ravel_pytree(w)
-    jacobian = _jacobian(problem, w)
+    jacobian = flat_jacobian(problem, w)
     scales = _balance(jacobian, flat)
     slope = scales * ravel_pytree(g)[0]
     basis, matrix = arnoldi(lambda x: scales * jacobian(scales * x), slope)

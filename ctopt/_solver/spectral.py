@@ -11,15 +11,14 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from .._core.linear import linearized, mode_of
-from .._core.tree import full_precision, norm, scatter_like
+from .._core.tree import dtype_of, full_precision, norm, scatter_like, size_of
 from .._core.types import Count, FlagLike, Params, Scalar
 from .._flow.flat import Flat, FlatFlow
-from .._problem.base import Problem
-from .._problem.objective import gradient
+from .._problem.base import AbstractProblem, Problem
+from .._problem.curvature import flat_jacobian
 from .._problem.operator import Operator
 from .base import AbstractSolver, Rates, Step
 from .terms import Terms, field_of
@@ -70,11 +69,9 @@ class Spectrum(NamedTuple):
     vectors: Float[Array, "n n"]  # One a row.
 
 
-def hessian_spectrum(problem: Problem, w: Params) -> Spectrum:
-    point, unravel = ravel_pytree(w)
-    field = lambda z: ravel_pytree(gradient(problem, unravel(z)))[0]
-    product = linearized(field, point, mode_of(field, point))
-    units = jnp.eye(len(point), dtype=point.dtype)
+def hessian_spectrum(problem: AbstractProblem, w: Params) -> Spectrum:
+    product = flat_jacobian(problem, w)
+    units = jnp.eye(size_of(w), dtype=dtype_of(w))
     with full_precision():
         hessian = jax.lax.map(product, units, batch_size=_COLUMNS_AT_ONCE)
         curvatures, vectors = jnp.linalg.eigh(hessian)
