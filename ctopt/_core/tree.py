@@ -103,13 +103,11 @@ def _few_arrays(tree: PyTree[Array]) -> list[Array]:
     """
     leaves = jax.tree.leaves(tree)
     is_uniform = len({jnp.result_type(leaf) for leaf in leaves}) == 1
-    if len(leaves) <= _FEW_LEAVES or not is_uniform or size_of(tree) > _NUMBERS_A_BLOCK:
+    if len(leaves) <= _FEW_LEAVES or not is_uniform:
         return leaves
-    return (
-        leaves
-        if may_be_sharded(leaves)
-        else [jnp.concatenate(list(map(jnp.ravel, leaves)))]
-    )
+    if size_of(tree) > _NUMBERS_A_BLOCK or may_be_sharded(leaves):
+        return leaves
+    return [jnp.concatenate(list(map(jnp.ravel, leaves)))]
 
 
 def largest(tree: PyTree[Array]) -> Scalar:

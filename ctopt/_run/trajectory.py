@@ -18,7 +18,7 @@ from .._core.errors import enforce
 from .._core.faults import Fault, Outcome, first_fault
 from .._core.inputs import as_model
 from .._core.tracing import is_traced
-from .._core.tree import Tree, row, without_derivatives
+from .._core.tree import Tree, any_entry, row, without_derivatives
 from .._core.types import Count, Flag, Model, Params, Rows, Scalar
 from .._method.method import Method, MethodState
 from .._recurrence.extrapolated import Restart
@@ -45,7 +45,7 @@ def _differ(old: PyTree[Array], new: PyTree[Array]) -> Flag:
         size = jnp.max(abs(old), where=jnp.isfinite(old), initial=0)
         return jnp.any(abs(new - old) > _ROUNDINGS * jnp.finfo(old.dtype).eps * size)
 
-    return jnp.stack(jax.tree.leaves(jax.tree.map(differs, old, new))).any()
+    return any_entry(jax.tree.map(differs, old, new))
 
 
 class _AsGiven(Uncompiled):
