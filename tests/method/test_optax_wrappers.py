@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx, serialization
 
 import ctopt
 
@@ -117,7 +118,6 @@ def test_python_floats_and_whole_numbers():
     "method", [ctopt.nesterov(restart="gradient"), ctopt.optimistic()]
 )
 def test_flax_stores_the_state(method):
-    serialization = pytest.importorskip("flax.serialization")
     optimizer = ctopt.to_optax(method, 0.1)
     _, state = train(optimizer, jnp.ones(2), 3)
     like = optimizer.init(jnp.ones(2))
@@ -125,7 +125,6 @@ def test_flax_stores_the_state(method):
 
 
 def test_a_flax_models_statistics_are_not_trained():
-    nnx = pytest.importorskip("flax.nnx")
     model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
     inputs = np.float32([[1, 2], [3, 5]])
     loss = lambda model: bowl(model(inputs) - 1)

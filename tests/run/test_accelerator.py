@@ -18,12 +18,6 @@ def _as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
 
 
-def has_no_choice(case):
-    """JAX 0.10 picks a platform by such branches, which the compiler drops."""
-    is_constant = getattr(case.operands[0].owner, "name", "") == "stablehlo.constant"
-    return is_constant or len(case.regions) == 1
-
-
 def nestings(function, *arguments):
     """Each loop and branch on a GPU, as the names of those around it and its own."""
     lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
@@ -35,7 +29,7 @@ def nestings(function, *arguments):
                 name = op.operation.name
                 if name == "func.call":
                     yield from inside(functions[op.attributes["callee"].value], around)
-                elif name == "stablehlo.case" and has_no_choice(op):
+                elif name == "stablehlo.case" and len(op.regions) == 1:  # No choice.
                     yield from inside(op, around)
                 elif name in CONTROL_FLOW:
                     yield (*around, name)
