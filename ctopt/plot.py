@@ -5,7 +5,7 @@ Where several things can be drawn, pass one, a list, or a dictionary by label.
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,9 @@ if TYPE_CHECKING:
 
 __all__ = ["comparison", "convergence", "history", "paths", "stability"]
 
-_Item = TypeVar("_Item", Trajectory, Convergence, Method)
-_Several: TypeAlias = _Item | Sequence[_Item] | Mapping[str, _Item]
+type _Several[Item: (Trajectory, Convergence, Method)] = (
+    Item | Sequence[Item] | Mapping[str, Item]
+)
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -64,7 +65,9 @@ def _axes(ax: "Axes | None") -> "Axes":
     return ax
 
 
-def _labelled(items: _Several[_Item]) -> list[tuple[str, _Item]]:
+def _labelled[Item: (Trajectory, Convergence, Method)](
+    items: _Several[Item],
+) -> list[tuple[str, Item]]:
     if isinstance(items, Mapping):
         return [(str(label), item) for label, item in items.items()]
     items = items if isinstance(items, Sequence) else [items]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, ParamSpec, TypeVar, cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -13,10 +13,6 @@ from jaxtyping import Array, PyTree
 
 from .sharding import call_with_automatic_sharding
 from .tracing import is_transformed
-
-Plan = TypeVar("Plan")
-Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
 
 # A run takes about three entries: its driver, its gradient and its readers.
 CACHE_SIZE = 256
@@ -98,7 +94,7 @@ def _jit(
     return jax.jit(run, donate_argnums=2 if donate_last else ())
 
 
-class Compiler(Generic[Plan]):
+class Compiler[Plan]:
     """Runs functions of one plan, compiled for all that is not an array in it.
 
     It takes the plan apart once, as that takes as long as a small run does.
@@ -110,7 +106,7 @@ class Compiler(Generic[Plan]):
         shapes = tuple([array.shape for array in self._arrays + jax.tree.leaves(like)])
         self._entry = _entry(self._skeleton, shapes)
 
-    def call(
+    def call[Result](
         self,
         function: Callable[..., Result],
         *states: PyTree,
@@ -130,7 +126,9 @@ class Compiler(Generic[Plan]):
         return self._entry.notes[topic]
 
 
-def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def compiled[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Compile for any positional arguments. The result holds only arrays."""
 
     def on_tuple(arguments: tuple[PyTree, ...]) -> Result:

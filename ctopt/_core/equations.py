@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, ArrayLike, PyTree
 
@@ -50,7 +50,7 @@ def all_equations(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
                 yield from all_equations(inner.eqns)
 
 
-def called_body(equation: JaxprEqn) -> ClosedJaxpr | None:
+def called_body(equation: JaxprEqn) -> Jaxpr | None:
     """The function that it calls, if that is jitted or has a custom derivative."""
     key = "jaxpr" if equation.primitive.name == "jit" else "call_jaxpr"
     return equation.params.get(key)
@@ -77,12 +77,12 @@ def is_jump(equation: JaxprEqn) -> bool:
     return name in _JUMPS
 
 
-def _source(closed: ClosedJaxpr) -> str:
-    return closed.jaxpr.debug_info.func_src_info or ""
+def _source(jaxpr: Jaxpr) -> str:
+    return jaxpr.debug_info.func_src_info or ""
 
 
-def is_from_jax(closed: ClosedJaxpr) -> bool:
-    return _JAX_FOLDER in _source(closed)
+def is_from_jax(jaxpr: Jaxpr) -> bool:
+    return _JAX_FOLDER in _source(jaxpr)
 
 
 def is_users_jit(equation: JaxprEqn) -> bool:
@@ -114,12 +114,11 @@ def apply(equation: JaxprEqn, inputs: Sequence[ArrayLike]) -> list[Array]:
 
 
 def interpret(
-    closed: ClosedJaxpr, inputs: Sequence[ArrayLike], apply: Apply
+    jaxpr: Jaxpr, inputs: Sequence[ArrayLike], apply: Apply
 ) -> list[ArrayLike]:
     """Run a traced function, with `apply` for each of its operations."""
-    jaxpr = closed.jaxpr
     names = [*jaxpr.constvars, *jaxpr.invars]
-    values = dict(zip(names, [*closed.consts, *inputs], strict=True))
+    values = dict(zip(names, [*jaxpr.consts, *inputs], strict=True))
     read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
     for equation in jaxpr.eqns:
         results = apply(equation, list(map(read, equation.invars)))
@@ -136,11 +135,10 @@ def unroll(
     # What is scanned over, and what is stacked, has one axis less in the body.
     rank = lambda atom: len(atom.aval.shape)
     num_fixed = sum(
-        rank(a) == rank(b) for a, b in zip(scan.invars, body.jaxpr.invars, strict=True)
+        rank(a) == rank(b) for a, b in zip(scan.invars, body.invars, strict=True)
     )
     num_carried = sum(
-        rank(a) == rank(b)
-        for a, b in zip(scan.outvars, body.jaxpr.outvars, strict=True)
+        rank(a) == rank(b) for a, b in zip(scan.outvars, body.outvars, strict=True)
     )
     constants = operands[: num_fixed - num_carried]
     carry = operands[num_fixed - num_carried : num_fixed]
@@ -159,6 +157,6 @@ def inputs_read(
     function: Callable[..., PyTree], first: PyTree, *others: PyTree
 ) -> list[PyTree]:
     """The leaves of the first argument on which the result depends."""
-    jaxpr = jax.make_jaxpr(function)(first, *others).jaxpr
+    jaxpr = jax.make_jaxpr(function)(first, *others)
     _, is_used = dce_jaxpr(jaxpr, used_outputs=[True] * len(jaxpr.outvars))
     return list(itertools.compress(jax.tree.leaves(first), is_used))

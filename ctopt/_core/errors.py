@@ -17,7 +17,6 @@ from .faults import Check, Fault, Outcome
 from .keys import is_key
 from .loops import any_member
 from .tracing import is_traced
-from .tree import Tree
 
 _SHARE_OF_MEMORY = 0.8
 _OR_SET_OK = "With `throw=False` the run sets `ok` instead."
@@ -49,7 +48,7 @@ def require(checks: Sequence[Check]) -> list[Check]:
     return undecided
 
 
-def enforce(outcome: Outcome, throw: bool, results: Tree) -> Tree:
+def enforce[Tree](outcome: Outcome, throw: bool, results: Tree) -> Tree:
     """Raise for a failed run. Use the `results` that come back, or nothing may raise.
 
     Invalid input raises even without `throw`, unless it is traced.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, ArrayLike
 
 from .equations import (
@@ -95,28 +95,26 @@ def _refuse_rule(equation: JaxprEqn) -> Hashable:
         raise _Opaque
 
 
-_library_keys = weakref.WeakKeyDictionary[ClosedJaxpr, Hashable]()
+_library_keys = weakref.WeakKeyDictionary[Jaxpr, Hashable]()
 
 
-def _library_key(closed: ClosedJaxpr) -> Hashable:
+def _library_key(jaxpr: Jaxpr) -> Hashable:
     """JAX's and ctopt's jitted functions never change, so their key is made once.
 
     One of ctopt's with a custom rule, which may be the user's, equals only itself.
     """
-    if closed not in _library_keys:
+    if jaxpr not in _library_keys:
         try:
-            key = _value_key(closed, _no_rule if is_from_jax(closed) else _refuse_rule)
+            key = _value_key(jaxpr, _no_rule if is_from_jax(jaxpr) else _refuse_rule)
         except _Opaque:
             key = object()
-        _library_keys[closed] = Fingerprint(key)
-    return _library_keys[closed]
+        _library_keys[jaxpr] = Fingerprint(key)
+    return _library_keys[jaxpr]
 
 
 def _value_key(value: object, rule_key: RuleKey) -> Hashable:
-    if isinstance(value, ClosedJaxpr):
-        return _jaxpr_key(value.jaxpr, rule_key), *map(_digest, value.consts)
     if isinstance(value, Jaxpr):
-        return _jaxpr_key(value, rule_key)
+        return _jaxpr_key(value, rule_key), *map(_digest, value.consts)
     if isinstance(value, tuple | list):
         return tuple([_value_key(item, rule_key) for item in value])
     if isinstance(value, np.ndarray | jax.Array):

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import sys
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,8 +16,6 @@ from .keys import is_key
 from .tracing import is_traced
 from .tree import shapes_of
 from .types import Model, Numbers, Params, ScalarLike
-
-Given = TypeVar("Given")
 
 LARGEST_COUNT = 2**31 - 1
 # How far from a whole number a count may be: 0.3 / 0.1 is a common way to write 3.
@@ -41,7 +39,7 @@ def as_array(x: Numbers, dtype: DTypeLike | None = None) -> Array:
     return np.array(x, dtype)  # pyright: ignore[reportReturnType]
 
 
-def as_hyperparameter(x: Given) -> Given:
+def as_hyperparameter[Given](x: Given) -> Given:
     """Numbers become arrays, so that a new value does not recompile."""
     if isinstance(x, int | float | np.number | np.ndarray):
         return np.array(x, np.float64)  # pyright: ignore[reportReturnType]

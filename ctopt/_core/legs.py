@@ -6,7 +6,7 @@ that is spent, and hands back all that it needs to go on. A pause changes no num
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from tqdm import auto as tqdm
@@ -33,9 +33,6 @@ class _HasPause(Protocol):
     def pause(self) -> Pause: ...
 
 
-Leg = TypeVar("Leg", bound=_HasPause)
-
-
 class ProgressBar:
     """A bar that the host moves between legs."""
 
@@ -57,7 +54,7 @@ class ProgressBar:
             )
 
 
-def run_in_legs(
+def run_in_legs[Leg: _HasPause](
     next_leg: Callable[[Leg | None, np.int32], Leg],
     pace: list[float],
     bar: ProgressBar,

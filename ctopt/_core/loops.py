@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from jaxtyping import Array, Bool, Int
 
 from .tree import where
 from .types import Count, Flag, FlagLike, Scalar
-
-Carry = TypeVar("Carry")
 
 # The length of each of the nested scans in `bounded_while`.
 _BRANCHING = 8
@@ -44,7 +41,9 @@ def _(
     return jnp.mean(counts == counts.max(), dtype="float32"), False
 
 
-def update_if(flag: FlagLike, update: Callable[[], Carry], current: Carry) -> Carry:
+def update_if[Carry](
+    flag: FlagLike, update: Callable[[], Carry], current: Carry
+) -> Carry:
     """`update()` if `flag` else `current`. It skips work that no member needs."""
     if isinstance(flag, bool):
         return update() if flag else current
@@ -52,7 +51,7 @@ def update_if(flag: FlagLike, update: Callable[[], Carry], current: Carry) -> Ca
     return jax.lax.cond(any_member(flag), masked, lambda: current)
 
 
-def bounded_while(
+def bounded_while[Carry](
     condition: Callable[[Carry], Flag],
     body: Callable[[Carry], Carry],
     carry: Carry,

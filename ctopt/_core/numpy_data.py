@@ -21,9 +21,9 @@ _originals = weakref.WeakValueDictionary[int, np.ndarray]()
 def _is_copy_of(copy: np.ndarray, array: object) -> bool:
     if not isinstance(array, np.ndarray) or array is copy or array.shape != copy.shape:
         return False
-    closed = jax.make_jaxpr(lambda: array)()
-    (result,) = closed.jaxpr.outvars
-    return copy is (result.val if isinstance(result, Literal) else closed.consts[0])
+    jaxpr = jax.make_jaxpr(lambda: array)()
+    (result,) = jaxpr.outvars
+    return copy is (result.val if isinstance(result, Literal) else jaxpr.consts[0])
 
 
 def _candidates(copy: np.ndarray) -> Iterator[object]:

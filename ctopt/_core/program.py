@@ -9,13 +9,13 @@ import functools
 import pickle
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.core import Tracer, eval_context
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, ArrayLike, PyTree
 
 from .compile import ARRAY_TYPES, Skeleton, Uncompiled, compiled, split
@@ -31,9 +31,7 @@ from .fingerprint import fingerprint, is_argument
 from .numpy_data import take
 from .reread import past_memory, update_inner_data
 from .tracing import is_traced
-from .tree import Tree, bytes_of, cast_like, full_precision
-
-Result = TypeVar("Result")
+from .tree import bytes_of, cast_like, full_precision
 
 # Their classes and functions read nothing that a user changes.
 _TRUSTED_PACKAGES = frozenset({"ctopt", "diffrax", "optimistix", "lineax"})
@@ -75,8 +73,7 @@ def holds_foreign(tree: PyTree) -> bool:
 class _Code:
     """A program's operations, without its constants."""
 
-    def __init__(self, closed: ClosedJaxpr):
-        jaxpr = closed.jaxpr
+    def __init__(self, jaxpr: Jaxpr):
         self.inputs = [*jaxpr.constvars, *jaxpr.invars]
         self.equations: list[JaxprEqn] = jaxpr.eqns
         self.outputs = jaxpr.outvars
@@ -132,7 +129,7 @@ class _Form(NamedTuple):
 
 
 @jax.tree_util.register_pytree_node_class
-class Program(Generic[Result]):
+class Program[Result]:
     """A traced function, for arguments of the shapes that it was traced at."""
 
     def __init__(
@@ -245,7 +242,7 @@ def _restore(
     return Program(form, constants, numbers, source)
 
 
-def abstract(tree: Tree) -> Tree:
+def abstract[Tree](tree: Tree) -> Tree:
     """The tree with only the shape and dtype of each array."""
 
     def describe(leaf: PyTree) -> PyTree:
@@ -267,7 +264,9 @@ def _own(constants: list[ArrayLike]) -> None:
                 constants[index] = jax.device_put(constants[index])
 
 
-def trace(function: Callable[..., Result], *examples: PyTree) -> Program[Result]:
+def trace[Result](
+    function: Callable[..., Result], *examples: PyTree
+) -> Program[Result]:
     """`function` as it is now, for arguments like `examples`."""
     examples = abstract(examples)
     leaves, structure = jax.tree.flatten(examples)
@@ -277,7 +276,7 @@ def trace(function: Callable[..., Result], *examples: PyTree) -> Program[Result]
     arguments = Skeleton(structure, others)
     results: list[Skeleton] = []
 
-    def run_once() -> ClosedJaxpr:
+    def run_once() -> Jaxpr:
         # A new function each time, as JAX remembers one that it has traced.
         def on_arrays(*arrays: Array) -> list[Array]:
             with full_precision():
@@ -287,18 +286,18 @@ def trace(function: Callable[..., Result], *examples: PyTree) -> Program[Result]
 
         return jax.make_jaxpr(on_arrays)(*filter(is_array, leaves))
 
-    closed = past_memory(run_once)
-    update_inner_data(closed.jaxpr)
-    code = _Code(closed)
-    constants = list(closed.consts)
-    del closed  # `_own` must see whether anything else holds them.
+    jaxpr = past_memory(run_once)
+    update_inner_data(jaxpr)
+    code = _Code(jaxpr)
+    constants = list(jaxpr.consts)
+    del jaxpr  # `_own` must see whether anything else holds them.
     _own(constants)
     source = Uncompiled() if is_traced(constants) else _Source(function, examples)
     form = _Form(code=code, arguments=arguments, results=results[-1])
     return Program(form, constants, list(code.numbers()), source)
 
 
-def trace_among(
+def trace_among[Tree](
     tree: Tree, functions: Sequence[object], as_program: Callable[[PyTree], Program]
 ) -> Tree:
     """The tree with a program in the place of each foreign one of its `functions`."""
@@ -315,7 +314,7 @@ def _call(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     return function(*arguments)
 
 
-def specialize(
+def specialize[Result](
     function: Callable[..., Result], subject: PyTree, *examples: PyTree
 ) -> Callable[..., Result]:
     """`function(subject, ...)`, compiled, with the user's code as it is now.

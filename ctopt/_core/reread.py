@@ -7,17 +7,14 @@ time, with empty caches, and its jitted parts are then written out in place.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import ArrayLike
 
 from .equations import apply, interpret, is_control_flow, is_users_jit
 from .numpy_data import as_it_is_now, take
-
-Function = TypeVar("Function")
 
 # It is part of the key of all JAX's caches, so under a new value they are empty.
 _cache_epoch = jax.make_user_context(0)
@@ -25,7 +22,7 @@ _epochs = itertools.count(1)
 _JITTED = type(jax.jit(abs))
 
 
-def without_jit(function: Function) -> Function:
+def without_jit[Function](function: Function) -> Function:
     """The function under `jax.jit`, if it is one. That spares the second trace."""
     while isinstance(function, _JITTED):
         function = function.__wrapped__  # pyright: ignore[reportAttributeAccessIssue]
@@ -46,18 +43,18 @@ def _inline(equation: JaxprEqn, operands: Sequence[ArrayLike]) -> Sequence[Array
     return apply(equation, operands)
 
 
-def past_memory(trace_once: Callable[[], ClosedJaxpr]) -> ClosedJaxpr:
+def past_memory(trace_once: Callable[[], Jaxpr]) -> Jaxpr:
     """What `trace_once` would give if JAX had never seen any part of the function."""
-    closed = trace_once()
-    if not any(map(_is_remembered, closed.jaxpr.eqns)):
-        return closed
+    jaxpr = trace_once()
+    if not any(map(_is_remembered, jaxpr.eqns)):
+        return jaxpr
     with _cache_epoch(next(_epochs)):
-        closed = trace_once()
-    if not any(map(is_users_jit, closed.jaxpr.eqns)):
-        return closed
+        jaxpr = trace_once()
+    if not any(map(is_users_jit, jaxpr.eqns)):
+        return jaxpr
     # Their data and numbers become the program's own, so new ones compile nothing.
-    inlined = lambda *inputs: interpret(closed, inputs, _inline)
-    return jax.make_jaxpr(inlined)(*closed.in_avals)
+    inlined = lambda *inputs: interpret(jaxpr, inputs, _inline)
+    return jax.make_jaxpr(inlined)(*jaxpr.in_avals)
 
 
 def _nested_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

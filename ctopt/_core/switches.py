@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from .equations import apply, called_body, interpret, is_float_atom, is_lookup
@@ -104,7 +104,7 @@ def _bends(name: str, operands: Sequence[object], time: _Timed) -> list[_Pair]:
     return [_by_sign(_plain(x)) for x in operands if is_inner(x)]
 
 
-def _find(closed: ClosedJaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
+def _find(jaxpr: Jaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
     time = _Timed(t)
     found: list[_Pair] = []
 
@@ -141,8 +141,8 @@ def _find(closed: ClosedJaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
             return [time]
         return list(map(_Timed, results))
 
-    others = [_UNKNOWN] * (len(closed.in_avals) - 1)
-    interpret(closed, [time, *others], visit)  # pyright: ignore[reportArgumentType]
+    others = [_UNKNOWN] * (len(jaxpr.in_avals) - 1)
+    interpret(jaxpr, [time, *others], visit)  # pyright: ignore[reportArgumentType]
     return found
 
 
@@ -160,10 +160,10 @@ def switch_reader(
     only_jumps: bool = False,
 ) -> Reader | None:
     """The switches of `function(t, *others)` that t alone decides, if it has any."""
-    closed = jax.make_jaxpr(function)(t, *others)
+    jaxpr = jax.make_jaxpr(function)(t, *others)
 
     def read(t: Scalar) -> Switches | None:
-        pairs = [jnp.broadcast_arrays(*x) for x in _find(closed, t, only_jumps)]
+        pairs = [jnp.broadcast_arrays(*x) for x in _find(jaxpr, t, only_jumps)]
         if not pairs:
             return None
         as_row = lambda x: x.ravel().real.astype(t.dtype)

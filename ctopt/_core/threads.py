@@ -6,11 +6,9 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import jax
-
-Result = TypeVar("Result")
 
 
 class Device(Protocol):
@@ -49,7 +47,7 @@ def worker_devices() -> list[Device]:
     return list(itertools.islice(itertools.cycle(devices), max(len(devices), cores)))
 
 
-def map_in_threads(
+def map_in_threads[Result](
     function: Callable[..., Result], *arguments: Iterable
 ) -> list[Result]:
     """`map`, on all workers, with the worker's device as the last argument.

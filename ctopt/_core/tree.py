@@ -3,7 +3,6 @@
 import functools
 import operator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -14,8 +13,6 @@ from jaxtyping import Array, ArrayLike, Bool, PyTree
 from .sharding import may_be_sharded
 from .threads import is_on_cpu
 from .types import CountLike, Flag, FlagLike, Rows, Scalar, ScalarLike
-
-Tree = TypeVar("Tree")
 
 _GOLDEN_RATIO = 0.618034
 _NUMBERS_A_BLOCK = 2**20
@@ -126,15 +123,15 @@ def any_entry(flags: PyTree[Bool[Array, "..."]]) -> Flag:
     return functools.reduce(operator.or_, by_array, jnp.bool_(False))
 
 
-def where(condition: FlagLike, a: Tree, b: Tree) -> Tree:
+def where[Tree](condition: FlagLike, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
-def zeros_like(tree: Tree) -> Tree:
+def zeros_like[Tree](tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def cast_like(tree: Tree, like: PyTree[ArrayLike]) -> Tree:
+def cast_like[Tree](tree: Tree, like: PyTree[ArrayLike]) -> Tree:
     def cast(leaf: ArrayLike, model: ArrayLike) -> ArrayLike:
         dtype = jnp.result_type(model)
         is_right = getattr(leaf, "dtype", None) == dtype
@@ -143,7 +140,7 @@ def cast_like(tree: Tree, like: PyTree[ArrayLike]) -> Tree:
     return jax.tree.map(cast, tree, like)
 
 
-def cast_floats(tree: Tree, dtype: np.dtype) -> Tree:
+def cast_floats[Tree](tree: Tree, dtype: np.dtype) -> Tree:
     """The tree with its float arrays in `dtype`, and all else as it is."""
     cast = lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x
     return jax.tree.map(cast, tree)
@@ -170,7 +167,7 @@ def repeated(tree: PyTree[Array], count: int) -> Rows:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), tree)
 
 
-def scatter_like(tree: Tree) -> Tree:
+def scatter_like[Tree](tree: Tree) -> Tree:
     """A fixed direction that is unlikely to be orthogonal to any eigenvector."""
 
     def scatter(index: int, leaf: Array) -> Array:
@@ -182,7 +179,7 @@ def scatter_like(tree: Tree) -> Tree:
     return structure.unflatten([scatter(*pair) for pair in enumerate(leaves)])
 
 
-def without_derivatives(tree: Tree) -> Tree:
+def without_derivatives[Tree](tree: Tree) -> Tree:
     """`stop_gradient`, for a tree that may hold more than arrays."""
     stop = lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
     return jax.tree.map(stop, tree)

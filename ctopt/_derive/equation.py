@@ -1,12 +1,10 @@
 """What `derive` returns."""
 
 import abc
-from typing import TypeVar, cast
+from typing import cast
 
 from .._core.types import ScalarLike
 from .._flow.base import AbstractFlow
-
-_Step = TypeVar("_Step", bound=ScalarLike)
 
 
 class Equation(abc.ABC):
@@ -33,7 +31,7 @@ class Equation(abc.ABC):
     # Whether the step has no memory, and depends on k in a way that is lost as δ → 0.
     loses_schedule: bool = False
 
-    def delta(self, step: _Step) -> _Step:
+    def delta[Step: ScalarLike](self, step: Step) -> Step:
         """The time between two iterates.
 
         Args:
@@ -44,7 +42,7 @@ class Equation(abc.ABC):
         """
         if self.root == 1:
             return step
-        return cast(_Step, step ** (1 / self.root))
+        return cast(Step, step ** (1 / self.root))
 
     @property
     def time_scale(self) -> str:

@@ -9,7 +9,7 @@ A schedule makes u₀ and S depend on k = t/γ, and D takes that change in too.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -34,7 +34,7 @@ from .probe import SHORT_STEP, STEP, start_and_push
 from .scrutiny import jumps, scan_schedule
 
 # The parts of an optimizer's state that hold floats.
-_Moments: TypeAlias = list[PyTree[Array]]
+type _Moments = list[PyTree[Array]]
 
 _LATE = 2**30  # A count at which bias corrections have vanished.
 

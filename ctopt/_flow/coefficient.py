@@ -1,7 +1,7 @@
 """Coefficients of flows: numbers, or functions of t."""
 
 from collections.abc import Callable
-from typing import TypeAlias, TypeGuard
+from typing import TypeGuard
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from .._core.module import Module
 from .._core.switches import switch_reader, switches_between
 from .._core.types import Flag, Numbers, Scalar, ScalarLike
 
-Coefficient: TypeAlias = ScalarLike | Callable[[Scalar], ArrayLike]
+type Coefficient = ScalarLike | Callable[[Scalar], ArrayLike]
 
 _GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
 # In steps. All but the outer two are where solvers often read a slope.

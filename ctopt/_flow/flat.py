@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Self, TypeAlias
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from .._problem.base import Problem
 from .base import AbstractFlow
 
 # A row for the position and one for the velocity, or else one for the whole state.
-Flat: TypeAlias = Float[Array, "*rows parts size"]
-_Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+type Flat = Float[Array, "*rows parts size"]
+type _Shapes = tuple[tuple[int, ...], ...]
 
 _FEW_LEAVES = 4
 

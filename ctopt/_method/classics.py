@@ -14,7 +14,7 @@ from .._recurrence.inertia import AbstractInertia, LastDisplacement
 from .._recurrence.momentum import CurvatureMomentum, Momentum
 from .._recurrence.optax_step import OptaxFactory, OptaxStep
 from .._recurrence.rule import Rule, Update, history_length
-from .._solver.expansion import V, Weight
+from .._solver.expansion import VectorLike, Weight
 from .method import Method
 
 
@@ -67,7 +67,9 @@ def from_optax(factory: OptaxFactory, *, name: str = "") -> Method:
     return Method(GradientFlow(), OptaxStep(factory), name=name)
 
 
-def _gradient_descent(grad: Callable[[V], V], step: Weight, k: Weight, x: V) -> V:
+def _gradient_descent[V: VectorLike](
+    grad: Callable[[V], V], step: Weight, k: Weight, x: V
+) -> V:
     return x - step * grad(x)
 
 
@@ -99,7 +101,9 @@ def heavy_ball(momentum: Momentum) -> Method:
     return Method(GradientFlow(), HeavyBall(momentum), name="Heavy-Ball")
 
 
-def _optimistic(grad: Callable[[V], V], step: Weight, k: Weight, x: V, x_prev: V) -> V:
+def _optimistic[V: VectorLike](
+    grad: Callable[[V], V], step: Weight, k: Weight, x: V, x_prev: V
+) -> V:
     return x - step * (2 * grad(x) - grad(x_prev))
 
 
@@ -116,7 +120,9 @@ def optimistic() -> Method:
     return rule(_optimistic, name="optimistic")
 
 
-def _extragradient(grad: Callable[[V], V], step: Weight, k: Weight, x: V) -> V:
+def _extragradient[V: VectorLike](
+    grad: Callable[[V], V], step: Weight, k: Weight, x: V
+) -> V:
     return x - step * grad(x - step * grad(x))
 
 
@@ -146,7 +152,7 @@ class _IGAHD(Module):
     beta: Weight = eqx.field(converter=as_hyperparameter)
     alpha: Weight = eqx.field(converter=as_hyperparameter)
 
-    def __call__(
+    def __call__[V: VectorLike](
         self, grad: Callable[[V], V], step: Weight, k: Weight, x: V, x_prev: V
     ) -> V:
         n = k + 1

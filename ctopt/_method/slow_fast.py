@@ -16,7 +16,14 @@ from .._problem.base import Problem
 from .._recurrence.base import AbstractOptimizerStep
 from .._recurrence.vector import Vector
 from .._solver.base import Step, plain_step
-from .._solver.expansion import Expansion, Memory, StepContext, Symbols, V, Weight
+from .._solver.expansion import (
+    Expansion,
+    Memory,
+    StepContext,
+    Symbols,
+    VectorLike,
+    Weight,
+)
 from .._solver.terms import Terms, forward_step
 from .method import Method, MethodState, as_method
 
@@ -37,7 +44,7 @@ class SlowFast(AbstractOptimizerStep):
 
     starts_from_problem: ClassVar[bool] = True
 
-    def _blend(self, slow: V, fast: V) -> V:
+    def _blend[V: VectorLike](self, slow: V, fast: V) -> V:
         return slow + (fast - slow) * self.weight
 
     def _without_position(self, fast: MethodState) -> _State:
@@ -67,7 +74,9 @@ class SlowFast(AbstractOptimizerStep):
         if inner is None or type(self.inner.flow) is not GradientFlow:
             return None
 
-        def one_round(now: StepContext[V], x: V, memory: Memory) -> tuple[V, Memory]:
+        def one_round[V: VectorLike](
+            now: StepContext[V], x: V, memory: Memory
+        ) -> tuple[V, Memory]:
             fast = x
             for j in range(self.inner_steps):
                 k = self.inner_steps * now.k + j

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jaxtyping import ArrayLike, PyTree
 
 from .._core.types import Model, Params, Scalar
 
-ValueFunction: TypeAlias = Callable[[Params], Scalar]
-Differentiator: TypeAlias = Callable[[ValueFunction, Params], Params]
+type ValueFunction = Callable[[Params], Scalar]
+type Differentiator = Callable[[ValueFunction, Params], Params]
 
 
 class AbstractProblem(abc.ABC):
@@ -54,7 +54,7 @@ class AbstractProblem(abc.ABC):
         return value
 
 
-Problem: TypeAlias = AbstractProblem | Callable[[Model], ArrayLike]
+type Problem = AbstractProblem | Callable[[Model], ArrayLike]
 
 
 def as_value(result: PyTree) -> Scalar:

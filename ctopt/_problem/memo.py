@@ -1,7 +1,6 @@
 """Take a gradient once, however many parts of one step ask for it."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 
@@ -9,14 +8,12 @@ from .._core.types import Params, Scalar
 from .base import AbstractProblem, Problem
 from .objective import as_problem
 
-Point = TypeVar("Point")
-
 
 def _key(point: object) -> tuple[int, ...]:
     return tuple(map(id, jax.tree.leaves(point)))
 
 
-def memoize(
+def memoize[Point](
     function: Callable[[Point], Point], *known: tuple[Point, Point]
 ) -> Callable[[Point], Point]:
     """Remember `function` by the identity of its argument's leaves."""

@@ -143,7 +143,7 @@ def _count(jaxpr: Jaxpr, is_conditional: bool) -> int:
                 raise _DependsOnData
         elif equation.params.get("branches_platforms"):
             # One text in two shapes, of which a device runs one.
-            total += _count(equation.params["branches"][0].jaxpr, is_conditional)
+            total += _count(equation.params["branches"][0], is_conditional)
         else:
             repeats = equation.params["length"] if primitive == "scan" else 1
             may_be_skipped = is_conditional or primitive in ("while", "cond")
@@ -155,7 +155,7 @@ def _count(jaxpr: Jaxpr, is_conditional: bool) -> int:
 def count_gradients(code: Callable[[], PyTree]) -> int | None:
     """The gradients of snapshots that `code` takes, or None if a search decides."""
     with jax.disable_jit(False):  # Or the named calls would vanish.
-        jaxpr = jax.make_jaxpr(lambda: split(code())[0])().jaxpr
+        jaxpr = jax.make_jaxpr(lambda: split(code())[0])()
     try:
         return _count(jaxpr, is_conditional=False)
     except _DependsOnData:

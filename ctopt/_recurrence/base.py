@@ -12,7 +12,7 @@ from .._problem.base import Problem
 from .._problem.memo import memoize
 from .._problem.objective import as_problem
 from .._solver.base import AbstractSolver, Step, plain_step
-from .._solver.expansion import Expansion, Memory, StepContext, Symbols, V
+from .._solver.expansion import Expansion, Memory, StepContext, Symbols, VectorLike
 from .._solver.terms import Terms, field_of, forward_step
 from .vector import Vector
 
@@ -54,11 +54,13 @@ class AbstractRecurrence(AbstractOptimizerStep):
     """
 
     @abc.abstractmethod
-    def blank_memory(self, x: V) -> Memory:  # pyright: ignore[reportInvalidTypeVarUse]
+    def blank_memory[V: VectorLike](self, x: V) -> Memory:  # pyright: ignore[reportInvalidTypeVarUse]
         """The memory before the first step."""
 
     @abc.abstractmethod
-    def advance(self, now: StepContext[V], x: V, memory: Memory) -> tuple[V, Memory]:
+    def advance[V: VectorLike](
+        self, now: StepContext[V], x: V, memory: Memory
+    ) -> tuple[V, Memory]:
         """The next position and memory."""
 
     def on_symbols(self, symbols: Symbols) -> Self:

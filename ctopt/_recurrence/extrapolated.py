@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self, TypeAlias, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,21 +12,21 @@ from .._core.inputs import as_hyperparameter, is_known_number
 from .._core.loops import update_if
 from .._core.tree import dot, dtype_of, norm, where, zeros_like
 from .._core.types import Count, Flag, Scalar
-from .._solver.expansion import StepContext, Symbols, V, Weight
+from .._solver.expansion import StepContext, Symbols, VectorLike, Weight
 from .base import AbstractRecurrence
 from .inertia import AbstractInertia
 from .momentum import Momentum, as_momentum, momentum_at, momentum_on_symbols
 from .vector import computed_once, travel
 
-Restart: TypeAlias = Literal["gradient", "function", "speed"]
-StoredSequence: TypeAlias = Literal["textbook", "lookahead"]
+type Restart = Literal["gradient", "function", "speed"]
+type StoredSequence = Literal["textbook", "lookahead"]
 
 # The first steps are plain descent, which always slows down (Su, Boyd and Candès).
 _STEPS_BEFORE_SPEED_RESTART = 10
 
 
 def check_restart(restart: Restart | None) -> None:
-    rules = get_args(Restart)
+    rules = get_args(Restart.__value__)
     if restart is not None and restart not in rules:
         raise ValueError(f"`restart` must be None or in {rules}, not {restart!r}.")
 
@@ -61,7 +61,7 @@ class Extrapolated(AbstractRecurrence):
                 "`inertia` must be an estimator such as `ctopt.MovingAverage(0.5)`, or "
                 f"your own `ctopt.AbstractInertia`, not {self.inertia!r}."
             )
-        if self.sequence not in get_args(StoredSequence):
+        if self.sequence not in get_args(StoredSequence.__value__):
             raise ValueError("`sequence` must be 'textbook' or 'lookahead'.")
         for name in "radius", "radius_per_gradient":
             radius = getattr(self, name)
@@ -92,7 +92,9 @@ class Extrapolated(AbstractRecurrence):
         inertia = tuple(0 * x for _ in range(self.inertia.memory))
         return _Memory(push=0 * x, inertia=inertia, watch=watch)
 
-    def advance(self, now: StepContext[V], x: V, memory: _Memory) -> tuple[V, _Memory]:
+    def advance[V: VectorLike](
+        self, now: StepContext[V], x: V, memory: _Memory
+    ) -> tuple[V, _Memory]:
         stores_y = self.sequence == "lookahead"
         if stores_y:
             y = x
@@ -118,7 +120,7 @@ class Extrapolated(AbstractRecurrence):
         y_next, push = travel(x_next, computed_once(new.push))
         return y_next, new._replace(push=push)
 
-    def _clip(self, estimate: V, g: V) -> V:
+    def _clip[V: VectorLike](self, estimate: V, g: V) -> V:
         radii = [] if self.radius is None else [self.radius]
         if self.radius_per_gradient is not None:
             radii.append(self.radius_per_gradient * norm(g))
@@ -130,7 +132,7 @@ class Extrapolated(AbstractRecurrence):
             estimate = estimate * ratio
         return estimate
 
-    def _test_restart(
+    def _test_restart[V: VectorLike](
         self, now: StepContext[V], x: V, x_next: V, g: V, watch: _Watch
     ) -> tuple[Flag, Scalar]:
         """Whether to restart after this step, and what to remember of it."""

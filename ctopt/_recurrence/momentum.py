@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TypeAlias
 
 import equinox as eqx
 
@@ -10,7 +9,7 @@ from .._core.inputs import as_hyperparameter, is_known_number
 from .._core.module import Module
 from .._solver.expansion import Symbols, Weight
 
-Momentum: TypeAlias = Weight | Callable[[Weight, Weight], Weight]
+type Momentum = Weight | Callable[[Weight, Weight], Weight]
 
 
 def nesterov_schedule(k: Weight, step: Weight) -> Weight:

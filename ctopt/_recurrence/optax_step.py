@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, cast
 
 import jax
 
@@ -17,7 +17,7 @@ from .base import AbstractOptimizerStep, value_at
 if TYPE_CHECKING:
     import optax
 
-OptaxFactory: TypeAlias = Callable[[Scalar], "optax.GradientTransformation"]
+type OptaxFactory = Callable[[Scalar], optax.GradientTransformation]
 
 
 def as_optax_needs() -> AbstractContextManager[None]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,14 +11,14 @@ from jaxtyping import PyTree
 
 from .._core.tree import dtype_of, shapes_of
 from .._problem.memo import memoize
-from .._solver.expansion import Expansion, StepContext, Symbols, V, Weight
+from .._solver.expansion import Expansion, StepContext, Symbols, VectorLike, Weight
 from .base import AbstractRecurrence
 from .vector import Vector, computed_once, travel
 
 # `update(grad, step, k, x, x_prev, ...)`, which returns the next x.
-Update: TypeAlias = Callable[..., PyTree]
+type Update = Callable[..., PyTree]
 # A vector as the rule's text sees it: an array, a `Vector` or a symbol.
-_Shown: TypeAlias = PyTree
+type _Shown = PyTree
 
 _LINEAR = ("add", "sub", "mul", "neg", "convert_element_type")
 _LEADING_PARAMETERS = ("grad", "step", "k")
@@ -96,12 +96,11 @@ class Rule(AbstractRecurrence):
 
         scalar = jax.ShapeDtypeStruct((), dtype_of(x))
         trace = jax.make_jaxpr(run, return_shape=True)
-        closed, result = trace([x] * self.length, x, scalar)
+        jaxpr, result = trace([x] * self.length, x, scalar)
         if shapes_of(result) != shapes_of(x):
             raise ValueError(
                 f"A rule must return the next x, but it returned {result}."
             )
-        jaxpr = closed.jaxpr
         read = {id(atom) for equation in jaxpr.eqns for atom in equation.invars}
         read.update(map(id, jaxpr.outvars))
         width = len(jax.tree.leaves(x))
@@ -116,11 +115,11 @@ class Rule(AbstractRecurrence):
         scalar = jax.ShapeDtypeStruct((), dtype_of(x))
         run = lambda history, g, scalar: self._dry_run(scalar, scalar, g, history)[0]
         try:
-            closed = jax.make_jaxpr(run)([like] * self.length, like, scalar)
+            jaxpr = jax.make_jaxpr(run)([like] * self.length, like, scalar)
         except (TypeError, AttributeError, IndexError, ValueError):
             return False
         on_vectors = lambda equation: any(atom.aval.shape for atom in equation.invars)
-        return all(e.primitive.name in _LINEAR for e in filter(on_vectors, closed.eqns))
+        return all(e.primitive.name in _LINEAR for e in filter(on_vectors, jaxpr.eqns))
 
     def _view(self, x: PyTree) -> _View:
         """It sees one array as it is. It sees a pytree as a `Vector` if it only adds
@@ -159,7 +158,9 @@ class Rule(AbstractRecurrence):
         reach = _Reach(iterate=self.length - 1, gradient=age)
         return Expansion(self._blank(symbols.vector(), reach), lifted.advance)
 
-    def advance(self, now: StepContext[V], x: V, memory: _Memory) -> tuple[V, _Memory]:
+    def advance[V: VectorLike](
+        self, now: StepContext[V], x: V, memory: _Memory
+    ) -> tuple[V, _Memory]:
         displacements, gradients = memory
         history = [x]
         for age in range(self.length - 1):

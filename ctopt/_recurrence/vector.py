@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._core.tree import add, cast_floats, cast_like, combine, dtype_of, subtract
 from .._core.types import Params
-from .._solver.expansion import V, Weight
+from .._solver.expansion import VectorLike, Weight
 
 
 @jax.tree_util.register_dataclass
@@ -55,12 +55,12 @@ class Vector:
         return tuple(cast_like(structure.unflatten(column), self) for column in columns)
 
 
-def computed_once(x: V) -> V:
+def computed_once[V: VectorLike](x: V) -> V:
     """XLA would work out a cheap vector at each use, and copy its inputs to do so."""
     return cast(V, jax.lax.optimization_barrier(x) if isinstance(x, Vector) else x)
 
 
-def travel(start: V, offset: V) -> tuple[V, V]:
+def travel[V: VectorLike](start: V, offset: V) -> tuple[V, V]:
     """`start + offset`, and the offset in the form that the memory should keep.
 
     On arrays that form lets XLA update both in place. On symbols it is a difference of

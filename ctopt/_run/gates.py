@@ -5,11 +5,11 @@ A gate is an operation that chooses by a threshold, or that is flat far from zer
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import Array, ArrayLike
 
 from .._core.equations import apply, called_body, interpret, is_float_atom, is_lookup
@@ -46,7 +46,7 @@ class _Moving(NamedTuple):
         return jnp.size(self.value) <= (_FEW if self.is_layer else _LARGEST_OPERAND)
 
 
-_Operand: TypeAlias = ArrayLike | _Moving
+type _Operand = ArrayLike | _Moving
 
 
 def _plain(operand: _Operand) -> ArrayLike:
@@ -133,7 +133,7 @@ class _Reader:
         return [_Moving(result, centres, is_layer) for result in results]
 
 
-def read_gates(field: ClosedJaxpr, num_parameters: int, y: Y) -> Gates:
+def read_gates(field: Jaxpr, num_parameters: int, y: Y) -> Gates:
     reader = _Reader(is_small_model=num_parameters <= _FEW)
     interpret(field, list(map(_Moving, jax.tree.leaves(y))), reader)  # pyright: ignore[reportArgumentType]
     return reader.gates

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ class FlowStart(NamedTuple):
     tolerances: Tolerances
 
 
-Origin: TypeAlias = FlowStart | FlowState
+type Origin = FlowStart | FlowState
 
 
 class Restarts(NamedTuple):

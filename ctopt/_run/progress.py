@@ -1,7 +1,5 @@
 """The progress bar of a run under a transformation, which the host can't watch."""
 
-from typing import TypeAlias
-
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,7 @@ from jaxtyping import Array, PyTree
 
 from .._core.types import ScalarLike
 
-BarState: TypeAlias = PyTree[Array]
+type BarState = PyTree[Array]
 
 
 class _Bar(diffrax.AbstractProgressMeter):

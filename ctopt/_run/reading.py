@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -10,11 +10,11 @@ from jaxtyping import Array, PyTree
 
 from .._core.compile import compiled
 from .._core.tracing import is_traced
-from .._core.tree import Tree, block_size, norm, row
+from .._core.tree import block_size, norm, row
 from .._core.types import Rows, Scalar, Y
 from .setup import Setup
 
-Quantity: TypeAlias = Literal["ws", "vs", "values", "gradient_norms", "sample"]
+type Quantity = Literal["ws", "vs", "values", "gradient_norms", "sample"]
 
 # A smaller array is cheap to copy for each member of a batch.
 _LARGEST_COPIED = 16
@@ -37,14 +37,14 @@ def _is_shared(leaf: object) -> bool:
     return isinstance(leaf, _Shared)
 
 
-def shared(tree: Tree) -> Tree:
+def shared[Tree](tree: Tree) -> Tree:
     is_data = lambda x: (
         eqx.is_array(x) and x.size > _LARGEST_COPIED and not is_traced(x)
     )
     return jax.tree.map(lambda x: _Shared(x) if is_data(x) else x, tree)
 
 
-def unshared(tree: Tree) -> Tree:
+def unshared[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.array if _is_shared(x) else x, tree)
 
 

@@ -97,10 +97,10 @@ def share_before_strip(
 
     It is None if the field has no such features.
     """
-    closed = jax.make_jaxpr(field)(y0)
-    if any(map(is_outside_jax, all_equations(closed.eqns))):
+    jaxpr = jax.make_jaxpr(field)(y0)
+    if any(map(is_outside_jax, all_equations(jaxpr.eqns))):
         return None
-    read = lambda y: read_gates(closed, num_parameters, y)
+    read = lambda y: read_gates(jaxpr, num_parameters, y)
     first = read(y0)
     if not (first.centres or sum(map(len, first.levels)) > 1):
         return None

@@ -1,7 +1,6 @@
 """Many runs at once, on every core, device and host."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -20,8 +19,6 @@ from .._core.tracing import is_traced, is_transformed
 from .._core.types import Flag
 from .blocks import CPU_BLOCK, Job, Member, on_host, raise_first_failure, run_members
 from .deferral import deferring
-
-Result = TypeVar("Result")
 
 
 def _count_members(arrays: list[Array]) -> int:
@@ -52,7 +49,7 @@ def _run_on_all_hosts(
     return jax.device_put(results.leaves)
 
 
-def sweep(
+def sweep[Result](
     run: Callable[..., Result],
     *batched: PyTree,
     block_size: int | None = None,

@@ -18,7 +18,7 @@ from .._core.errors import enforce
 from .._core.faults import Fault, Outcome, first_fault
 from .._core.inputs import as_model
 from .._core.tracing import is_traced
-from .._core.tree import Tree, any_entry, row, without_derivatives
+from .._core.tree import any_entry, row, without_derivatives
 from .._core.types import Count, Flag, Model, Params, Rows, Scalar
 from .._method.method import Method, MethodState
 from .._recurrence.extrapolated import Restart
@@ -348,7 +348,7 @@ class Trajectory:
         """Whether this is one run, with known numbers."""
         return not self._axes and not is_traced(self._outcome.code)
 
-    def _trimmed(self, rows: Tree) -> Tree:
+    def _trimmed[Tree](self, rows: Tree) -> Tree:
         """Without the rows after a stop, which repeat the end, if that can be done."""
         if self._num_rows is None or not self._is_at_hand:
             return rows
@@ -396,7 +396,7 @@ class Trajectory:
         setup, points = without_derivatives((setup, points))
         return [read("sample", setup, *point, self._axes) for point in points]
 
-    def _if_unchanged(self, results: Tree) -> Tree:
+    def _if_unchanged[Tree](self, results: Tree) -> Tree:
         """The results, unless a callback no longer gives what it gave the run."""
         if self._samples is None:
             return results

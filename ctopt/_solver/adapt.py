@@ -15,7 +15,7 @@ from .._core.types import FlagLike, Scalar, SolverState, Y
 from .._problem.base import Problem
 from .base import AbstractSolver, Step
 from .doubling import StepDoubling
-from .expansion import Expansion, Memory, StepContext, Symbols, V
+from .expansion import Expansion, Memory, StepContext, Symbols, VectorLike
 from .roots import DampedNewton
 from .runge_kutta import AdaptiveRungeKutta, FixedRungeKutta
 from .terms import Terms
@@ -105,7 +105,9 @@ class _DiffraxSolver(AbstractSolver):
         if type(self.solver) is not diffrax.ImplicitEuler:
             return None
 
-        def backward(now: StepContext[V], x: V, memory: Memory) -> tuple[V, Memory]:
+        def backward[V: VectorLike](
+            now: StepContext[V], x: V, memory: Memory
+        ) -> tuple[V, Memory]:
             guess = x
             for _ in range(symbols.depth):  # Each round gains one power of the step.
                 guess = x - now.step * now.grad(guess)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Self
 
 import diffrax
 from jaxtyping import Array, PyTree
@@ -14,7 +14,7 @@ from .expansion import Expansion, Symbols
 from .terms import Terms
 
 # What a solver's `interpolation_cls` needs to give values inside a step.
-DenseInfo: TypeAlias = dict[str, PyTree[Array]]
+type DenseInfo = dict[str, PyTree[Array]]
 
 
 class Step(NamedTuple):

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, Self
 
 from jaxtyping import PyTree
 
 from .._core.types import FlagLike, Scalar
 
 # A number. On symbols it is a SymPy expression, whose arithmetic is the same.
-Weight: TypeAlias = Scalar | float
+type Weight = Scalar | float
 
 
 class VectorLike(Protocol):
@@ -24,14 +24,12 @@ class VectorLike(Protocol):
     ) -> tuple[Self, ...]: ...
 
 
-V = TypeVar("V", bound=VectorLike)
-Function = TypeVar("Function", bound=Callable[..., PyTree])
 # What a recurrence keeps between steps: a pytree of vectors, and perhaps of scalars.
-Memory: TypeAlias = PyTree
+type Memory = PyTree
 
 
 @dataclasses.dataclass(frozen=True)
-class StepContext(Generic[V]):
+class StepContext[V: VectorLike]:
     """What a recurrence may use at step k."""
 
     grad: Callable[[V], V]
@@ -53,7 +51,7 @@ class Symbols(Protocol):
         """A new vector, which is zero."""
         ...
 
-    def lift(self, function: Function) -> Function:
+    def lift[Function: Callable[..., PyTree]](self, function: Function) -> Function:
         """A user's function of arrays, as one of symbols."""
         ...
 

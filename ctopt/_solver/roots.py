@@ -1,7 +1,7 @@
 """A root finder that solves an implicit step to rounding."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ _KRYLOV_SIZE = 30
 _MOST_KRYLOV_RESTARTS = 20
 _SHORTEST_FRACTION = 2.0**-20
 
-_Flat: TypeAlias = Float[Array, " n"]
+type _Flat = Float[Array, " n"]
 # As Optimistix calls it: from a point and its arguments to a residual and nothing.
-_Residual: TypeAlias = Callable[[Y, object], tuple[Y, None]]
+type _Residual = Callable[[Y, object], tuple[Y, None]]
 
 
 class _Search(NamedTuple):

@@ -1,14 +1,12 @@
 """The flow and the exact step, inside the terms that Diffrax hands to a solver."""
 
-from typing import TypeAlias
-
 import diffrax
 import equinox as eqx
 import jax
 
 from .._core.types import Scalar, ScalarLike
 
-Terms: TypeAlias = diffrax.AbstractTerm
+type Terms = diffrax.AbstractTerm
 
 
 class ExactStepTerm(diffrax.ODETerm):

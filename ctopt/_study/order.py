@@ -4,12 +4,12 @@ An order is the slope of y = log(error) against x = log(δ). Points run from the
 δ to the smallest, so the last ones are nearest to the limit.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-_Floats: TypeAlias = NDArray[np.floating]
+type _Floats = NDArray[np.floating]
 
 # Why a point is left out of the fit.
 DIVERGED = "diverged"

@@ -1,15 +1,15 @@
 """The observed rate at which a curve falls."""
 
 import dataclasses
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._core.types import Numbers
 
-_Floats: TypeAlias = NDArray[np.floating]
-_Kind: TypeAlias = Literal["power", "exponential"]
+type _Floats = NDArray[np.floating]
+type _Kind = Literal["power", "exponential"]
 
 # A value is trusted if it is this many times its noise, which is then 1% of it.
 _ABOVE_NOISE = 100

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
 import jax
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import optax
 
 # One array for each in a `_Setting`.
-_Change: TypeAlias = list[Array]
+type _Change = list[Array]
 
 # A coefficient that may change sign moves this far where a positive one grows e-fold.
 _ADDITIVE_SCALE = 0.25
@@ -203,7 +203,8 @@ def tune(
         for index in bar:
             fade = 0.5 + 0.5 * np.cos(np.pi * index / trials)
             trial = compiler.call(_try, change, state, np.float64(rate * fade))
-            losses.append(float(trial.loss) if np.isfinite(trial.loss) else np.inf)
+            found = float(trial.loss)
+            losses.append(found if np.isfinite(found) else np.inf)
             if losses[-1] < least:
                 best = change
                 least = losses[-1]

@@ -5,7 +5,6 @@ Throughout, step = δ^root, and `order` is that of the limit ODE: 1 or 2.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import sympy
@@ -18,7 +17,6 @@ from .series import (
     GRADIENT,
     ONE,
     ZERO,
-    Number,
     ScalarSeries,
     Series,
     X,
@@ -37,8 +35,8 @@ from .series import (
 from .tableau import CURRENT, NEXT, Recording, Row, Slot, Tableau
 
 # A tableau whose weights are series in δ.
-_Expanded: TypeAlias = Tableau[ScalarSeries[Number]]
-_Memory: TypeAlias = list[Series[Number]]
+type _Expanded[Number: (Expr, float)] = Tableau[ScalarSeries[Number]]
+type _Memory[Number: (Expr, float)] = list[Series[Number]]
 
 # A float coefficient below this is what rounding has left of a cancellation.
 _NEGLIGIBLE = 1e-9
@@ -63,7 +61,9 @@ def _is_zero(coefficient: Expr | float) -> bool:
     return sympy.cancel(coefficient) == 0
 
 
-def _gradient_at(point: Series[Number], max_power: int, one: Number) -> Series[Number]:
+def _gradient_at[Number: (Expr, float)](
+    point: Series[Number], max_power: int, one: Number
+) -> Series[Number]:
     offset: Series[Number] = {}
     for (power, term), c in subtract(point, {(0, X): one}, max_power).items():
         if power > 0:
@@ -73,7 +73,7 @@ def _gradient_at(point: Series[Number], max_power: int, one: Number) -> Series[N
     return gradient_near(offset, max_power, one)
 
 
-def _take_step(
+def _take_step[Number: (Expr, float)](
     tableau: _Expanded[Number],
     x: Series[Number],
     memory: _Memory[Number],

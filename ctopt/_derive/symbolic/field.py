@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,9 @@ from ..._core.types import Params, Scalar, ScalarLike
 from ..._problem.base import Problem
 from ..._problem.objective import gradient
 from . import scalars, series
-from .series import ZERO, Number, Series, Term
+from .series import ZERO, Series, Term
 
-_VectorField: TypeAlias = Callable[[Params], Params]
+type _VectorField = Callable[[Params], Params]
 
 # The significant digits that pin down a float64.
 _DIGITS = 17
@@ -71,7 +70,7 @@ class Field:
         return combine(*pairs)
 
 
-def as_field(summands: Series[Number]) -> Field:
+def as_field[Number: (Expr, float)](summands: Series[Number]) -> Field:
     """The series with all powers of δ gathered into one weight for each term."""
     weights: dict[Term, Expr] = {}
     for (power, term), coefficient in summands.items():

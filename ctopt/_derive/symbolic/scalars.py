@@ -4,12 +4,12 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
 import jax
 import numpy as np
 import sympy
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 from jaxtyping import Array, ArrayLike
 from sympy import Expr
 
@@ -24,11 +24,10 @@ step = private_symbol("step")
 k = private_symbol("k")
 
 # What a recurrence may multiply a vector by.
-Factor: TypeAlias = Expr | ArrayLike
+type Factor = Expr | ArrayLike
 # What a recurrence computes with, when it runs on symbols.
-_Operand: TypeAlias = "Expr | Node"
-_Gradient: TypeAlias = Callable[[_Operand], _Operand]
-_Result = TypeVar("_Result")
+type _Operand = Expr | Node
+type _Gradient = Callable[[_Operand], _Operand]
 
 # People type numbers of a few digits. Longer fractions match a float by chance.
 _PLAIN_DIGITS = 4
@@ -201,9 +200,9 @@ def _interpret(
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _trace_on(
-    fn: Callable[..., _Result], arguments: Sequence[object], vector: ArrayLike
-) -> ClosedJaxpr:
+def _trace_on[Result](
+    fn: Callable[..., Result], arguments: Sequence[object], vector: ArrayLike
+) -> Jaxpr:
     is_scalar = lambda x: isinstance(x, sympy.Basic | int | float)
     stand_ins = [np.float64(1) if is_scalar(x) else vector for x in arguments]
     try:
@@ -212,7 +211,7 @@ def _trace_on(
         raise NotSymbolic("it depends on the shape of x") from error
 
 
-def _text(traced: ClosedJaxpr) -> list[object]:
+def _text(traced: Jaxpr) -> list[object]:
     """Its operations and numbers, whatever the shapes."""
     steps = [e for e in traced.eqns if e.primitive.name != "convert_element_type"]
     atoms = [atom for equation in steps for atom in equation.invars]
@@ -220,9 +219,9 @@ def _text(traced: ClosedJaxpr) -> list[object]:
     return [*(equation.primitive.name for equation in steps), *numbers]
 
 
-def _traced(
-    fn: Callable[..., _Result], arguments: Sequence[_Operand], is_rule: bool
-) -> ClosedJaxpr:
+def _traced[Result](
+    fn: Callable[..., Result], arguments: Sequence[_Operand], is_rule: bool
+) -> Jaxpr:
     fn = functools.partial(fn, _gradient_marker) if is_rule else fn
     # In float64, so that the function's constants keep their digits.
     with jax.enable_x64(True):
@@ -244,20 +243,20 @@ def _check_comparisons(jaxpr: Jaxpr) -> None:
 
 
 def _run_traced(
-    traced: ClosedJaxpr, arguments: Sequence[_Operand], grad: _Gradient | None
+    traced: Jaxpr, arguments: Sequence[_Operand], grad: _Gradient | None
 ) -> _Operand:
     constants = [exact(constant) for constant in traced.consts]
     inputs = cast(list[_Operand], [*constants, *arguments])
-    return _interpret(traced.jaxpr, inputs, grad)[0]
+    return _interpret(traced, inputs, grad)[0]
 
 
-def on_symbols(fn: Callable[..., _Result]) -> Callable[..., _Result]:
+def on_symbols[Result](fn: Callable[..., Result]) -> Callable[..., Result]:
     """Let a function that calls `jnp.sqrt` and the like run on symbols, by tracing it.
 
     A first argument that is a function stands for the gradient.
     """
 
-    def run(*arguments: "_Operand | _Gradient") -> _Result:
+    def run(*arguments: "_Operand | _Gradient") -> Result:
         # Some SymPy expressions are callable too.
         is_rule = callable(arguments[0]) and not isinstance(arguments[0], sympy.Basic)
         grad = cast(_Gradient, arguments[0]) if is_rule else None
@@ -266,10 +265,10 @@ def on_symbols(fn: Callable[..., _Result]) -> Callable[..., _Result]:
             traced = _traced(fn, operands, is_rule)
         except (TypeError, AttributeError, sympy.SympifyError):  # It holds a symbol.
             return fn(*arguments)
-        _check_comparisons(traced.jaxpr)
+        _check_comparisons(traced)
         try:
             return fn(*arguments)
         except (TypeError, AttributeError):  # JAX has met a symbol.
-            return cast(_Result, _run_traced(traced, operands, grad))
+            return cast(Result, _run_traced(traced, operands, grad))
 
     return run

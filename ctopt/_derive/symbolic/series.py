@@ -5,7 +5,7 @@ Wherever a function takes `max_power`, it drops all higher powers of δ.
 
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, cast
 
 import sympy
 from sympy import Expr
@@ -35,15 +35,11 @@ def field_term(*arguments: Term) -> Term:
 
 
 # A coefficient: an expression in t, or a float where many steps must be taken.
-Number = TypeVar("Number", Expr, float)
 # A power of δ, and the term that it multiplies.
-Monomial: TypeAlias = tuple[int, Term]
-Series: TypeAlias = dict[Monomial, Number]
+type Monomial = tuple[int, Term]
+type Series[Number: (Expr, float)] = dict[Monomial, Number]
 # A series of numbers: from a power of δ to its coefficient.
-ScalarSeries: TypeAlias = dict[int, Number]
-
-_Key = TypeVar("_Key", bound=Hashable)
-_Atom = TypeVar("_Atom", bound=sympy.Basic)
+type ScalarSeries[Number: (Expr, float)] = dict[int, Number]
 
 
 def private_symbol(name: str) -> sympy.Dummy:
@@ -63,7 +59,9 @@ VELOCITY = path_term(1)
 GRADIENT = field_term()
 
 
-def replace_atoms(expression: Expr, values: Mapping[_Atom, Expr]) -> Expr:
+def replace_atoms[Atom: sympy.Basic](
+    expression: Expr, values: Mapping[Atom, Expr]
+) -> Expr:
     """SymPy's `xreplace`, whose own annotations lose the type."""
     return cast(Expr, expression.xreplace(values))
 
@@ -73,23 +71,25 @@ def factorize(expression: Expr) -> Expr:
     return cast(Expr, sympy.factor(expression))
 
 
-def collect(entries: Iterable[tuple[_Key, Number]]) -> dict[_Key, Number]:
+def collect[Key: Hashable, Number: (Expr, float)](
+    entries: Iterable[tuple[Key, Number]],
+) -> dict[Key, Number]:
     """Add up the coefficients of each key, and drop the sums that vanish."""
-    sums: dict[_Key, Number] = {}
+    sums: dict[Key, Number] = {}
     for key, coefficient in entries:
         sums[key] = sums.get(key, 0) + coefficient
     expanded = ((key, _expand(total)) for key, total in sums.items())
     return {key: total for key, total in expanded if total}
 
 
-def _expand(coefficient: Number) -> Number:
+def _expand[Number: (Expr, float)](coefficient: Number) -> Number:
     # Most coefficients are plain numbers, on which `expand` would only cost time.
     if isinstance(coefficient, Expr) and coefficient.args:
         return coefficient.expand()
     return coefficient
 
 
-def weighted_sum(
+def weighted_sum[Number: (Expr, float)](
     pairs: Iterable[tuple[ScalarSeries[Number], Series[Number]]], max_power: int
 ) -> Series[Number]:
     """The sum of weight × series over the pairs."""
@@ -102,7 +102,9 @@ def weighted_sum(
     )
 
 
-def subtract(a: Series[Number], b: Series[Number], max_power: int) -> Series[Number]:
+def subtract[Number: (Expr, float)](
+    a: Series[Number], b: Series[Number], max_power: int
+) -> Series[Number]:
     negated = [(monomial, -c) for monomial, c in b.items()]
     return collect(
         ((power, term), c)
@@ -111,7 +113,7 @@ def subtract(a: Series[Number], b: Series[Number], max_power: int) -> Series[Num
     )
 
 
-def _differentiate_along(
+def _differentiate_along[Number: (Expr, float)](
     fields: Series[Number], direction: Series[Number], max_power: int, divisor: int = 1
 ) -> Series[Number]:
     """Give each field term one more argument, `direction` / `divisor`."""
@@ -123,7 +125,7 @@ def _differentiate_along(
     )
 
 
-def gradient_near(
+def gradient_near[Number: (Expr, float)](
     offset: Series[Number], max_power: int, one: Number
 ) -> Series[Number]:
     """Taylor's series of ∇f(X + offset), for an offset that vanishes with δ."""

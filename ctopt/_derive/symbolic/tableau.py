@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 from sympy import Expr
@@ -11,16 +11,12 @@ from sympy import Expr
 from .scalars import Factor, exact
 from .series import ONE, collect
 
-Weight = TypeVar("Weight")
-_NewWeight = TypeVar("_NewWeight")
-_Result = TypeVar("_Result")
-
 # A vector that a step can read: CURRENT, NEXT, ("memory", i) or ("gradient", i).
-Slot: TypeAlias = tuple[str, int]
+type Slot = tuple[str, int]
 CURRENT: Slot = ("x", 0)
 NEXT: Slot = ("next", 0)
 # A linear combination of slots.
-Row: TypeAlias = dict[Slot, Weight]
+type Row[Weight] = dict[Slot, Weight]
 
 
 class Node:
@@ -61,7 +57,7 @@ class Node:
     def __neg__(self) -> "Node":
         return self * -1
 
-    def map(self, fn: Callable[..., _Result], *others: "Node") -> _Result:
+    def map[Result](self, fn: Callable[..., Result], *others: "Node") -> Result:
         """As `Vector.map`, for a vector that is its own only leaf."""
         return fn(self, *others)
 
@@ -85,7 +81,7 @@ def as_rows(nodes: Iterable[Node], known: dict[Node, Row[Expr]]) -> list[Row[Exp
 
 
 @dataclasses.dataclass(frozen=True)
-class Tableau(Generic[Weight]):
+class Tableau[Weight]:
     """One step. As recorded, its weights are expressions in the step and k."""
 
     points: list[Row[Weight]]  # Where each gradient is taken.
@@ -95,8 +91,8 @@ class Tableau(Generic[Weight]):
     def __hash__(self) -> int:
         return hash(tuple(self.weights()))
 
-    def map(self, fn: Callable[[Weight], _NewWeight]) -> "Tableau[_NewWeight]":
-        def map_row(row: Row[Weight]) -> Row[_NewWeight]:
+    def map[NewWeight](self, fn: Callable[[Weight], NewWeight]) -> "Tableau[NewWeight]":
+        def map_row(row: Row[Weight]) -> Row[NewWeight]:
             return {slot: fn(weight) for slot, weight in row.items()}
 
         return Tableau(
