@@ -32,8 +32,11 @@ _OWN_ALLOWANCE = 3
 _OWN_ALLOWANCE_IF_STIFF = 10
 # One that decays may grow again, so it is followed down to this share of its peak. That
 # costs an explicit solver little, and would cost a stiff one all its long steps.
-_OWN_DEPTH = 1e-16
+DEEPEST_DECAY = 1e-16
 _OWN_DEPTH_IF_STIFF = 1e-2
+# But if the whole position falls below this share of its travel, all floors fall with
+# it, down to `DEEPEST_DECAY`. That takes no more steps than its slowest mode needs.
+_TOWARDS_ZERO = 3e-2
 _LOOSEST_OWN_RTOL = 1e-2
 # The share of the position's relative rounding that the velocity is allowed.
 _BLUR_SHARE = 0.3
@@ -60,6 +63,7 @@ def _infinite(like: Array) -> Array:
 
 class Scales(NamedTuple):
     travel: Float[Array, " parts"]  # The farthest that each has been from the start.
+    depth: Scalar  # The least share of its travel to which the position has fallen.
     floors: Y  # The error that each coordinate may have at zero.
     troughs: Y  # The least size of each since it lost its digits, if it has.
     last_miss: Scalar  # The largest error that failed its own test in the last attempt.
@@ -83,6 +87,7 @@ class Scales(NamedTuple):
         zero = jnp.zeros_like(tolerances.rtol)
         return cls(
             travel=jnp.stack([zero] * len(rates)),
+            depth=zero + _TOWARDS_ZERO,
             floors=jax.tree.map(or_atol, floors),
             troughs=jax.tree.map(_infinite, y),
             last_miss=zero,
@@ -168,14 +173,14 @@ def _own_rtol(rtol: Scalar, tolerances: Tolerances, now: Conditions) -> Scalar:
 def _depth(now: Conditions) -> float:
     if now.follows_decay:
         return 0.0
-    return _OWN_DEPTH_IF_STIFF if now.is_stiff else _OWN_DEPTH
+    return _OWN_DEPTH_IF_STIFF if now.is_stiff else DEEPEST_DECAY
 
 
 def lost_below(rtol: Scalar, is_stiff: bool) -> Scalar:
     """The share of its peak under which a coordinate may have lost its digits."""
     if is_stiff:
         return _OWN_DEPTH_IF_STIFF * _OWN_ALLOWANCE_IF_STIFF * rtol / _LOST
-    return _OWN_DEPTH * _OWN_ALLOWANCE * rtol / _LOST
+    return DEEPEST_DECAY * _OWN_ALLOWANCE * rtol / _LOST
 
 
 def _raised(floors: Y, factor: Scalar, by: Y) -> Y:
@@ -220,13 +225,22 @@ def measure(
     is_noise = is_rough(miss, old.last_miss, now.h / now.last_h) & (old.last_miss > 0)
     is_noise &= ~has_atol & jnp.isfinite(miss)
     margin = jnp.where(is_noise, _ABOVE_NOISE, 0).astype(rtol.dtype)
-    depth = jnp.where(has_atol, 0, _depth(now) * own_rtol)
+    of_peak = jnp.where(has_atol, 0, _depth(now) * own_rtol)
+    depth, floors = old.depth, old.floors
+    if now.is_stiff:
+        share = jnp.maximum(sizes_of_movers[0] / travel[0], DEEPEST_DECAY)
+        depth = jnp.fmin(depth, share)
+        fall = jnp.where(has_atol, 1, depth / old.depth)
+        floors = jax.tree.map(
+            lambda x: jnp.minimum(x, fall * x + _underflow(x)), floors
+        )
     return Measure(
         error=jnp.maximum(own_errors, jnp.where(has_atol, 0, by_part)).max(),
         is_creeping=strides[0] <= _CREEP * eps * sizes_of_movers[0],
         kept=Scales(
             travel=travel,
-            floors=_raised(old.floors, depth, sizes),
+            depth=depth,
+            floors=_raised(floors, of_peak, sizes),
             troughs=jax.tree.map(_trough, old.troughs, move.error, sizes),
             last_miss=jnp.zeros_like(miss),
         ),

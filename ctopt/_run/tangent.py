@@ -28,7 +28,7 @@ from .._flow.base import AbstractFlow
 from .._flow.parts import on_users_form, part_sizes, parts_of
 from .._problem.base import Problem
 from .._problem.objective import gradient
-from .error_scale import SHARES_FOLLOWED
+from .error_scale import DEEPEST_DECAY, SHARES_FOLLOWED
 
 # The flow and the problem.
 Field = tuple[AbstractFlow, Problem]
@@ -119,6 +119,9 @@ def _step(
     sizes = jnp.maximum(before, after)
     peaks = jnp.maximum(old.peaks, sizes)
     shares = jnp.array(SHARES_FOLLOWED[: len(sizes)], sizes.dtype)
+    if not any(jax.tree.leaves(varied)):
+        # Nothing feeds it the path's noise, so it can be followed as it decays.
+        shares = shares.at[0].set(DEEPEST_DECAY)
     relative = errors / (sizes + shares * peaks)
     # A parameter with a huge effect on one coordinate must not hide the others.
     (w, *_), (w_error, *_) = parts_of(flow, y), parts_of(flow, error)

@@ -114,3 +114,10 @@ def test_a_state_of_many_leaves_and_its_derivative():
     close(run(w0).ws, rows, 1e-7)
     slopes = jax.grad(lambda w0: sum(map(jnp.sum, run(w0).w)))(w0)
     close(slopes, [np.full(x, np.cos(1 + i)) for i, x in enumerate(shapes)], 1e-7)
+
+
+def test_a_rate_of_contraction_keeps_its_digits():
+    end = lambda w0: (
+        ctopt.simulate(ctopt.GradientFlow(), lambda w: bowl(w - 1), w0, 35).w
+    )
+    close(float(jax.grad(end)(np.float32(0))) * np.exp(35), 1, 1e-3)
