@@ -21,7 +21,7 @@ _JUMPS = (
     *("sqrt", "rsqrt", "cbrt", "pow", "abs", "atan2", "eigh", "eig", "svd"),
 )
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint", "remat")
-_OUTSIDE_JAX = ("pure_callback", "io_callback", "ffi_call")
+OUTSIDE_JAX = ("pure_callback", "io_callback", "ffi_call")
 _JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
 _OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 
@@ -37,7 +37,7 @@ def is_control_flow(equation: JaxprEqn) -> bool:
 
 
 def is_outside_jax(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in _OUTSIDE_JAX
+    return equation.primitive.name in OUTSIDE_JAX
 
 
 def all_equations(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:

@@ -20,12 +20,12 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from .compile import ARRAY_TYPES, Skeleton, Uncompiled, compiled, split
 from .equations import (
+    OUTSIDE_JAX,
     Apply,
     all_equations,
     apply,
     has_custom_derivative,
     is_float_atom,
-    is_outside_jax,
 )
 from .fingerprint import fingerprint, is_argument
 from .numpy_data import take
@@ -84,6 +84,11 @@ class _Code:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Code) and self._key == other._key
+
+    @functools.cached_property
+    def operations(self) -> frozenset[str]:
+        """The names of all, in the functions that it calls too."""
+        return frozenset(x.primitive.name for x in all_equations(self.equations))
 
     def numbers(self) -> Iterator[np.ndarray]:
         """The numbers in its text, in the order in which `evaluate` reads them."""
@@ -171,11 +176,6 @@ class Program[Result]:
         return any(map(has_custom_derivative, self._form.code.equations))
 
     @property
-    def calls_host(self) -> bool:
-        """Whether it has a callback, whose Python code no trace can freeze."""
-        return any(map(is_outside_jax, all_equations(self._form.code.equations)))
-
-    @property
     def most_bytes(self) -> int:
         """The memory that it would take if no value were ever freed."""
         equations = all_equations(self._form.code.equations)
@@ -222,6 +222,13 @@ class Program[Result]:
     @classmethod
     def tree_unflatten(cls, form: _Form, children: tuple[PyTree, ...]) -> Self:
         return cls(form, *children)
+
+
+def calls_host(tree: PyTree, kinds: Sequence[str] = OUTSIDE_JAX) -> bool:
+    """Whether a program in it has a callback, whose Python code no trace can freeze."""
+    is_program = lambda node: isinstance(node, Program)
+    programs = filter(is_program, jax.tree.leaves(tree, is_program))
+    return any(x._form.code.operations.intersection(kinds) for x in programs)
 
 
 _HAS_CHANGED = (

@@ -16,5 +16,6 @@ stops, events, margins    `until` and restarts inside a step, and what can hide 
 restart                   flows that restart
 resume, sweep             going on; many runs at once, by `blocks` and `deferral`
 trajectory                the result; `reading` and `columns` work out what it shows
+callbacks                 whether a host callback has changed since the run
 progress                  the bar of a run under a transformation
 """

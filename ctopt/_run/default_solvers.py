@@ -7,6 +7,7 @@ import numpy as np
 
 from .._core.compile import Compiler
 from .._core.linear import mode_of
+from .._core.program import calls_host
 from .._core.threads import is_on_cpu
 from .._core.tracing import is_traced
 from .._core.tree import dtype_of, size_of
@@ -75,7 +76,7 @@ def cost_of_dense(plan: FlowPlan, origin: Origin) -> DenseCost | None:
     w = flow.position(y)
     if size_of(y) <= _LARGEST_DENSE or size_of(w) > _LARGEST_SPECTRAL:
         return None
-    if plan.setup.calls_host:
+    if calls_host(problem):
         return None
     return dense_cost(problem, w, parts=size_of(y) // size_of(w))
 

@@ -9,12 +9,13 @@ import jax
 from jaxtyping import Array, PyTree
 
 from .._core.compile import compiled
+from .._core.program import calls_host
 from .._core.tracing import is_traced
 from .._core.tree import block_size, norm, row
 from .._core.types import Rows, Scalar, Y
 from .setup import Setup
 
-type Quantity = Literal["ws", "vs", "values", "gradient_norms", "sample"]
+type Quantity = Literal["ws", "vs", "values", "gradient_norms"]
 
 # A smaller array is cheap to copy for each member of a batch.
 _LARGEST_COPIED = 16
@@ -55,35 +56,47 @@ def _reader(setup: Setup, quantity: Quantity) -> Callable[[Scalar, Y], PyTree[Ar
         "vs": lambda clock, y: flow.velocity(clock, y, problem),
         "values": lambda clock, y: problem.value(flow.position(y)),
         "gradient_norms": lambda clock, y: norm(problem.gradient(flow.position(y))),
-        "sample": lambda clock, y: (
-            flow(clock, y, problem),
-            problem.gradient(flow.position(y)),
-            problem.value(flow.position(y)),
-            setup.signal(clock, clock, y),
-        ),
     }
     return readers[quantity]
 
 
 @compiled
-def _read(
-    quantity: Quantity, axes: int, data: Setup, own: Setup, clocks: Array, ys: Rows
-) -> Rows:
-    def read_member(own: Setup, clocks: Array, ys: Rows) -> Rows:
-        setup = eqx.combine(own, data)
-        read = _reader(setup, quantity)
-        if clocks.ndim == 0:
-            return read(clocks, ys)
-        size = None if setup.calls_host else block_size(row(ys, 0))
-        return jax.lax.map(lambda pair: read(*pair), (clocks, ys), batch_size=size)
+def _for_each_member(
+    function: Callable[..., PyTree],
+    axes: int,
+    data: PyTree,
+    own: PyTree,
+    *arguments: PyTree,
+) -> PyTree:
+    def of_member(own: PyTree, *arguments: PyTree) -> PyTree:
+        return function(eqx.combine(own, data), *arguments)
 
     for _ in range(axes):
-        read_member = eqx.filter_vmap(read_member)
-    return read_member(own, clocks, ys)
+        of_member = eqx.filter_vmap(of_member)
+    return of_member(own, *arguments)
+
+
+def for_each_member(
+    function: Callable[..., PyTree], axes: int, parts: PyTree, *arguments: PyTree
+) -> PyTree:
+    """`function(parts, *arguments)`, behind so many axes of a batch.
+
+    The parts are those of a run's definition, in which members may share data.
+    """
+    data, own = eqx.partition(parts, _is_shared)
+    return _for_each_member(function, axes, unshared(data), own, *arguments)
+
+
+def _read(parts: tuple[Setup, Quantity], clocks: Array, ys: Rows) -> Rows:
+    setup, quantity = parts
+    read = _reader(setup, quantity)
+    if clocks.ndim == 0:
+        return read(clocks, ys)
+    size = None if calls_host(setup) else block_size(row(ys, 0))
+    return jax.lax.map(lambda pair: read(*pair), (clocks, ys), batch_size=size)
 
 
 def read(quantity: Quantity, setup: Setup, clocks: Array, ys: Rows, axes: int) -> Rows:
     """The quantity at one state or at rows of them, behind so many axes of a batch."""
-    until = setup.until if quantity == "sample" else None
-    data, own = eqx.partition(Setup(setup.flow, setup.problem, until=until), _is_shared)
-    return _read(quantity, axes, unshared(data), own, clocks, ys)
+    parts = (Setup(setup.flow, setup.problem), quantity)
+    return for_each_member(_read, axes, parts, clocks, ys)

@@ -50,12 +50,6 @@ class Setup(NamedTuple):
     until: Program[Scalar] | None = None
     has_fired: Flag | None = None  # Whether `until` stopped an earlier part of the run.
 
-    @property
-    def calls_host(self) -> bool:
-        is_program = lambda node: isinstance(node, Program)
-        nodes = jax.tree.leaves((self.flow, self.problem, self.until), is_program)
-        return any(node.calls_host for node in filter(is_program, nodes))
-
     def _observe(
         self, program: Program, t: Scalar, clock: Scalar, y: Y, apply: Apply = apply
     ) -> PyTree:

@@ -15,13 +15,14 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.compile import Skeleton, Uncompiled, split
 from .._core.errors import enforce
-from .._core.faults import Fault, Outcome, first_fault
+from .._core.faults import Outcome
 from .._core.inputs import as_model
 from .._core.tracing import is_traced
-from .._core.tree import any_entry, row, without_derivatives
+from .._core.tree import row
 from .._core.types import Count, Flag, Model, Params, Rows, Scalar
 from .._method.method import Method, MethodState
 from .._recurrence.extrapolated import Restart
+from .callbacks import Sampled, if_unchanged, needs_samples, take_samples
 from .columns import named_arrays, split_columns
 from .flow_state import FlowState
 from .reading import Quantity, read, shared, unshared
@@ -30,22 +31,6 @@ from .setup import Setup
 _MOST_NUMBERS_SHOWN = 6
 # Columns of `to_dict` whose names the keys of `save` must not take.
 _RESERVED = {"t", "grads_spent", "member", "ok"}
-
-# Another compilation of a function may round it differently, by at most this.
-_ROUNDINGS = 1000
-_CALLBACK_CHANGED = Fault(
-    "A host callback of this run no longer gives what it gave then, so the run can't "
-    "be read or resumed. Pass what varies to the callback as an argument, or keep "
-    "what you need with `save`."
-)
-
-
-def _differ(old: PyTree[Array], new: PyTree[Array]) -> Flag:
-    def differs(old: Array, new: Array) -> Flag:
-        size = jnp.max(abs(old), where=jnp.isfinite(old), initial=0)
-        return jnp.any(abs(new - old) > _ROUNDINGS * jnp.finfo(old.dtype).eps * size)
-
-    return any_entry(jax.tree.map(differs, old, new))
 
 
 class _AsGiven(Uncompiled):
@@ -86,6 +71,10 @@ class Definition(NamedTuple):
     setup: Setup
     options: MethodOptions | FlowOptions
     fixed: Model | None
+
+    @property
+    def method(self) -> Method | None:
+        return self.options.method if isinstance(self.options, MethodOptions) else None
 
 
 @jax.tree_util.register_pytree_node_class
@@ -387,22 +376,19 @@ class Trajectory:
         return self._ts if self._clocks is None else self._clocks
 
     def _take_samples(self) -> PyTree[Array]:
-        """What the user's functions give now, at the end and at the first row."""
         setup = self._definition.setup
-        points = [(self.state.t, self.state.y)]
+        first_row = None
         if setup.save is None:
             first = lambda rows: rows[(slice(None),) * self._axes + (0,)]
-            points.append(jax.tree.map(first, (self._row_clocks, self._rows)))
-        setup, points = without_derivatives((setup, points))
-        return [read("sample", setup, *point, self._axes) for point in points]
+            first_row = jax.tree.map(first, (self._row_clocks, self._rows))
+        sampled = Sampled(setup, self._definition.method, self.state, first_row)
+        return take_samples(sampled, self._axes)
 
     def _if_unchanged[Tree](self, results: Tree) -> Tree:
         """The results, unless a callback no longer gives what it gave the run."""
         if self._samples is None:
             return results
-        has_changed = _differ(self._samples, self._take_samples())
-        outcome = first_fault([_CALLBACK_CHANGED.when(has_changed)], jnp.zeros(()))
-        return enforce(outcome, True, results)
+        return if_unchanged(self._samples, self._take_samples(), results)
 
     @functools.cached_property
     def _flat(self) -> tuple[list[Array], Skeleton]:
@@ -425,7 +411,7 @@ class Trajectory:
 
 def conclude(run: Trajectory, throw: bool) -> Trajectory:
     """Raise if the run failed and should, and ready it to leave a transformation."""
-    if run._definition.setup.calls_host:
+    if needs_samples(run._definition.setup, run._definition.method):
         run = dataclasses.replace(run, _samples=run._take_samples())
     if not is_traced(run._outcome.code):
         return enforce(run._outcome, throw, run)

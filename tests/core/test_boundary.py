@@ -321,3 +321,18 @@ def test_a_run_is_not_read_through_a_callback_that_has_changed():
         with pytest.raises(ValueError, match="host callback"):
             late()
     close(run.ws, [1, 0.9])
+
+
+@pytest.mark.parametrize("place", ["save", "rule"])
+def test_a_run_is_not_resumed_through_a_callback_that_has_changed(place):
+    factor = 1.0
+    on_host = lambda x: jax.pure_callback(lambda x: factor * x, x, x)
+    if place == "save":
+        run = ctopt.iterate(DESCENT, bowl, 1.0, 0.1, 1, save=lambda t, w, v: on_host(w))
+    else:
+        method = ctopt.rule(lambda grad, step, k, x: x - step * on_host(grad(x)))
+        run = ctopt.iterate(method, bowl, 1.0, 0.1, 1)
+    close(ctopt.resume(run, num_steps=1).w, 0.81)
+    factor = 3.0
+    with pytest.raises(ValueError, match="host callback"):
+        ctopt.resume(run, num_steps=1)
