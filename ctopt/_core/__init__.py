@@ -12,6 +12,7 @@ program, fingerprint         a user's function as it is now, and its key in the 
 equations                    the kinds of operation in such a program
 reread, numpy_data           the ways past what JAX remembers of a function and its data
 compile, sharding, legs      compiled code, and running it in interruptible legs
+packing                      a state in few buffers, between two legs
 threads                      running it on every core and device
 tracing, errors              whether JAX is tracing, and raising either way
 """

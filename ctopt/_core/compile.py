@@ -74,11 +74,12 @@ def signature(tree: PyTree) -> Hashable:
 class _Entry:
     functions: dict[Hashable, Callable[..., PyTree]]
     notes: dict[Hashable, list[float]]
+    memory: dict[Hashable, PyTree]
 
 
 @functools.lru_cache(CACHE_SIZE)
 def _entry(skeleton: Skeleton, shapes: tuple[tuple[int, ...], ...]) -> _Entry:
-    return _Entry(functions={}, notes=defaultdict(list))
+    return _Entry(functions={}, notes=defaultdict(list), memory={})
 
 
 def _jit(
@@ -120,6 +121,12 @@ class Compiler[Plan]:
 
     def is_transformed(self, *states: PyTree) -> bool:
         return is_transformed((self._arrays, states))
+
+    def remembered[Result](self, topic: Hashable, make: Callable[[], Result]) -> Result:
+        """What `make` gave at the first call of this code. It holds no user's data."""
+        if topic not in self._entry.memory:
+            self._entry.memory[topic] = make()
+        return self._entry.memory[topic]
 
     def notes(self, topic: Hashable) -> list[float]:
         """Timings that earlier calls of the same compiled code left behind."""

@@ -19,7 +19,7 @@ from .._problem.base import Problem
 from .base import AbstractFlow
 
 # A row for the position and one for the velocity, or else one for the whole state.
-type Flat = Float[Array, "*rows parts size"]
+type Flat = Float[Array, "parts size"]
 type _Shapes = tuple[tuple[int, ...], ...]
 
 _FEW_LEAVES = 4
@@ -60,19 +60,6 @@ def _(
     return _split_by_offsets(shapes, *primals), _split(shapes, *tangents)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _cut_leaf(
-    flats: Sequence[Flat], start: int, shape: tuple[int, ...]
-) -> list[list[Array]]:
-    """One leaf of each part of each of the flat states."""
-
-    def cut(part: Array) -> Array:
-        piece = jax.lax.dynamic_slice_in_dim(part, start, math.prod(shape), axis=-1)
-        return piece.reshape(part.shape[:-1] + shape)
-
-    return [list(map(cut, jnp.unstack(flat, axis=-2))) for flat in flats]
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -109,15 +96,6 @@ class Layout:
         if self.memory is not None:
             self.memory[id(flat)] = (flat, y)
         return y
-
-    def unravel_results(self, *flats: Flat) -> list[Y]:
-        """States or rows of them. Leaves of one shape share their compiled code."""
-        cut = functools.partial(_cut_leaf, flats)
-        by_leaf = map(cut, _starts(self.shapes), self.shapes)
-        return [
-            self.structure.unflatten(itertools.chain(*zip(*leaves, strict=True)))
-            for leaves in zip(*by_leaf, strict=True)
-        ]
 
 
 class FlatFlow(AbstractFlow):

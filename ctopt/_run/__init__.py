@@ -4,7 +4,7 @@ setup                     what every run holds: flow, problem, `save` and `until
 iterate, minimize         methods; `fixed` and `descent` are their drivers
 safe_step, implicit       the step that `minimize` picks; its result's derivative
 simulate                  flows; `opening` and `adaptive` are their driver
-flow_legs, flow_whole     calling it from the host, and under a transformation
+flow_run, flow_result     calling it: by `flow_legs` from the host, or `flow_whole`
 default_solvers           which to take; `dense_cost` prices the dense one
 flow_state, segment       where a flow stands; one call of Diffrax
 controller, monitor       step size control, and what a step reports to it

@@ -21,7 +21,6 @@ from .._core.types import (
     Count,
     CountLike,
     Flag,
-    FlagLike,
     Rows,
     Scalar,
 )
@@ -29,7 +28,7 @@ from .controller import shortest_step
 from .halts import DENSE_PATIENCE
 from .opening import Restarts, Run, after_restart, price
 from .progress import BarState, progress_meter
-from .regrowth import REGREW, may_have_regrown, troughs_of
+from .regrowth import may_have_regrown, troughs_of
 from .restart import MOST_RESTARTS
 from .segment import (
     Budget,
@@ -238,8 +237,3 @@ def advance(plan: FlowPlan, run: Run, budget: Count | None) -> Leg:
             _fraction(plan, run, flight),
         ),
     )
-
-
-def with_regrowth(leg: Leg, has_regrown: FlagLike) -> Leg:
-    fault = first_fault([REGREW.when(has_regrown)], leg.run.flight.state.t)
-    return leg._replace(outcome=leg.outcome.followed_by(fault))

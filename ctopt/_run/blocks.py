@@ -70,10 +70,8 @@ class _Division(NamedTuple):
 
 def _members_that_fit(program: Program[Member], device: Device) -> int:
     memory = (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
-    known = Compiler(program).notes("bytes")
-    if not known:
-        known.append(program.most_bytes)
-    return max(1, int(_SHARE_OF_MEMORY * memory / known[0]))
+    each = Compiler(program).remembered("bytes", lambda: program.most_bytes)
+    return max(1, int(_SHARE_OF_MEMORY * memory / each))
 
 
 def _divide(job: Job, program: Program[Member], count: int) -> _Division:

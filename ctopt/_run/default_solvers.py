@@ -5,19 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.compile import Compiler
 from .._core.linear import mode_of
 from .._core.program import calls_host
 from .._core.threads import is_on_cpu
 from .._core.tracing import is_traced
-from .._core.tree import dtype_of, size_of
+from .._core.tree import size_of
 from .._flow.base import GradientFlow
 from .._flow.inertial import ISHD, ImplicitHessianDamping
 from .._solver.adapt import explicit_solver
 from .._solver.base import AbstractSolver
 from .._solver.chebyshev import Chebyshev
 from .._solver.rodas import Rodas4
-from .._solver.spectral import Spectral, Spectrum, hessian_spectrum
+from .._solver.spectral import Spectrum, hessian_spectrum
 from .dense_cost import DenseCost, dense_cost
 from .flow_state import FlowState
 from .opening import Origin, Run, state_like, values_of
@@ -49,7 +48,7 @@ def explicit_choice(plan: FlowPlan, origin: Origin, is_whole: bool) -> Choice:
         return Choice(_EXPLICIT[True], "Dopri8")
     like = values_of(origin)
     rtol = origin.tolerances.rtol
-    is_double = dtype_of(like).itemsize == 8
+    is_double = origin.t0.dtype.itemsize == 8
     is_tight = (
         is_double and not is_traced(rtol) and bool(np.asarray(rtol) < _DOPRI8_BELOW)
     )
@@ -81,18 +80,13 @@ def cost_of_dense(plan: FlowPlan, origin: Origin) -> DenseCost | None:
     return dense_cost(problem, w, parts=size_of(y) // size_of(w))
 
 
-def _spectrum_now(plan: FlowPlan, run: Run) -> tuple[Spectrum, Run]:
+def spectrum_now(plan: FlowPlan, run: Run) -> tuple[Spectrum, Run]:
+    """And the run, which has paid a gradient for each column of the Hessian."""
     state = run.flight.state
     w = plan.in_layout(run.layout).setup.flow.position(state.y)
     work = None if state.work is None else state.work + size_of(w)
     flight = run.flight._replace(state=dataclasses.replace(state, work=work))
     return hessian_spectrum(plan.setup.problem, w), run._replace(flight=flight)
-
-
-def dense_choice(compiler: Compiler[FlowPlan], run: Run) -> tuple[Choice, Run]:
-    """And the run, which has paid a gradient for each column of the Hessian."""
-    spectrum, run = compiler.call(_spectrum_now, run)
-    return Choice(Spectral(spectrum), "Spectral"), run
 
 
 def first_choice(plan: FlowPlan, origin: Origin, is_whole: bool) -> Choice:

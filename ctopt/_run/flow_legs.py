@@ -1,255 +1,237 @@
-"""Run the adaptive driver: whole under a transformation, or else in legs, between which
-the default solver may change.
-"""
+"""Run the adaptive driver in legs, between which the host may change the solver."""
 
-import dataclasses
-from collections.abc import Sequence
+import functools
 from typing import NamedTuple
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Int
 
-from .._core.compile import Compiler, compiled
+from .._core.compile import Compiler, signature
 from .._core.equations import inputs_read
-from .._core.faults import Check, Outcome
-from .._core.inputs import as_array
-from .._core.legs import ProgressBar, run_in_legs
-from .._core.sharding import may_be_sharded
-from .._core.tracing import is_in_forward_mode, is_transformed
-from .._core.tree import bytes_of, dtype_of, size_of
-from .._core.types import Count, Flag, Rows, Y
-from .._solver.adapt import for_adaptive_steps
-from .._solver.base import AbstractSolver
-from .._solver.spectral import Spectral
-from .adaptive import Leg, advance, merge_rows, with_regrowth
+from .._core.legs import Pause, ProgressBar, run_in_legs
+from .._core.packing import Packed
+from .._core.tree import bytes_of
+from .._core.types import Count, Flag, Rows, Scalar
+from .._solver.spectral import Spectral, Spectrum
+from .adaptive import advance, merge_rows
 from .default_solvers import (
-    PATIENCE,
     PATIENCE_GROWTH,
     Choice,
     cost_of_dense,
-    dense_choice,
     explicit_choice,
-    first_choice,
+    spectrum_now,
     stiff_choice,
 )
-from .deferral import current_deferral
-from .flow_state import FlowState
-from .flow_whole import run_whole
+from .flow_result import FlowResult, result_of
 from .opening import Origin, Run, begin_epoch, change_solver, open_run, values_of
-from .regrowth import has_regrown
+from .regrowth import has_regrown, with_regrowth
 from .segment import FlowPlan
 
-# Larger leaves are not copied into one array, as their runs outlast their compilation.
-_LARGEST_MEAN_LEAF = 2**16
+# After a Hessian has gone out of date, the next must promise this many times more.
 _WARINESS = 4
 # Each leg makes and merges a whole set of rows, at about this many bytes a second.
 _BYTES_A_SECOND = 2e9
+# Up to this size a run opens inside its first leg, which saves a call. That leg needs a
+# blank run to stand for the one before it.
+_LARGEST_BLANK = 2**16
 
 
-class FlowResult(NamedTuple):
-    state: FlowState
-    ts: Float[Array, " rows"]
-    rows: Rows
-    clocks: Float[Array, " rows"] | None
-    restart_times: Float[Array, " restarts"] | None
-    num_rows: Count | None  # Those up to the stop, if there is an `until`.
-    stopped: Flag | None
-    outcome: Outcome
-    troughs: PyTree[Array]
-    default_solvers: str  # The names of those that were used,
-    stiff_solver: str  # and of one that the compiled code may have changed to.
+class _Wishes(NamedTuple):
+    """What the host must know after a leg. They travel as one array."""
+
+    goes_on: Flag
+    effort: Count
+    other_solver: Flag
+    dense_change: Flag
+    new_epoch: Flag
+    test_of_regrowth: Flag
 
 
-class _RowTimes(NamedTuple):
-    ts: Float[Array, " rows"]
-    count: Count | None
-    stopped: Flag | None
+class _Output(NamedTuple):
+    run: Packed[Run]
+    result: FlowResult
+    wishes: Int[Array, " wishes"]
+    fraction: Scalar
 
 
-@compiled
-def _up_to_stop(run: Run, outcome: Outcome) -> _RowTimes:
-    flight = run.flight
-    stopped = flight.has_stopped & outcome.ok
-    size = len(run.ts)
-    return _RowTimes(
-        ts=jnp.where(stopped, jnp.minimum(run.ts, flight.state.t), run.ts),
-        count=jnp.where(stopped, jnp.minimum(flight.num_rows + 1, size), size),
-        stopped=stopped,
+class _Leg(NamedTuple):
+    run: Packed[Run]
+    result: FlowResult  # With all rows so far.
+    wishes: _Wishes
+    pause: Pause
+
+
+def _open(plan: FlowPlan, origin: Origin) -> Packed[Run]:
+    return Packed.of(open_run(plan, origin, []))
+
+
+def _advance(
+    plan: FlowPlan, origin: Origin | None, before: Packed[Run], budget: Count
+) -> _Output:
+    """Given an origin, a negative budget says to begin there and not from `before`."""
+    if origin is not None:
+        opened = lambda: Compiler(plan).call(_open, origin)
+        before = jax.lax.cond(budget < 0, opened, lambda: before)
+    leg = advance(plan, before.unpack(), abs(budget))
+    wishes = _Wishes(
+        goes_on=leg.pause.is_due,
+        effort=leg.pause.effort,
+        other_solver=leg.wants_other_solver,
+        dense_change=leg.wants_dense_change,
+        new_epoch=leg.wants_new_epoch & (leg.run.flight.control.steps < plan.max_steps),
+        test_of_regrowth=leg.may_have_regrown,
     )
+    row = jnp.stack(list(map(jnp.int32, wishes)))
+    return _Output(Packed.of(leg.run), result_of(plan, leg), row, leg.pause.fraction)
 
 
-def _merge(plan: FlowPlan, first: Count, new: Rows, rows: Rows) -> Rows:
-    return merge_rows(rows, first, new)
+def _merge(plan: FlowPlan, before: Packed[Run], new: Rows, rows: Rows) -> Rows:
+    return merge_rows(rows, before.unpack().flight.num_rows, new)
 
 
-def _run_legs(
-    compiler: Compiler[FlowPlan], run: Run, rows: Rows | None, bar: ProgressBar
-) -> Leg:
-    """Up to the end, or to where another solver is wanted, with all rows so far."""
+def _begin_epoch(plan: FlowPlan, run: Packed[Run]) -> Packed[Run]:
+    return Packed.of(begin_epoch(plan, run.unpack()))
 
-    def next_leg(last: Leg | None, budget: np.int32) -> Leg:
-        begun, earlier = (run, rows) if last is None else (last.run, last.rows)
-        leg = compiler.call(advance, begun, budget)
-        if earlier is None:
-            return leg
-        first = begun.flight.num_rows
-        return leg._replace(
-            rows=compiler.call(_merge, first, leg.rows, earlier, donate_last=True)
+
+def _change_solver(plan: FlowPlan, run: Packed[Run]) -> Packed[Run]:
+    return Packed.of(change_solver(plan, run.unpack()))
+
+
+def _spectrum(plan: FlowPlan, run: Packed[Run]) -> tuple[Spectrum, Packed[Run]]:
+    spectrum, paid = spectrum_now(plan, run.unpack())
+    return spectrum, Packed.of(paid)
+
+
+def _has_regrown(plan: FlowPlan, run: Packed[Run]) -> Flag:
+    return has_regrown(plan, run.unpack())
+
+
+def _blank_run(compiler: Compiler[FlowPlan], origin: Origin) -> Packed[Run] | None:
+    """Zeros in the form of a run, if it is small."""
+
+    def make() -> Packed[Run] | None:
+        like = jax.eval_shape(functools.partial(compiler.call, _open), origin)
+        if bytes_of(like) > _LARGEST_BLANK:
+            return None
+        return jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like))
+
+    return compiler.remembered((_blank_run, signature(origin)), make)
+
+
+class _Runner:
+    """One run. `choices` gains each default solver that takes over."""
+
+    def __init__(
+        self, plan: FlowPlan, origin: Origin, choices: list[Choice], bar: ProgressBar
+    ):
+        if choices and choices[0].solver.is_stiff:
+            plan = plan._replace(dense_cost=cost_of_dense(plan, origin))
+        self._origin = origin
+        self._choices = choices
+        self._bar = bar
+        self._first_kind = type(plan.solver)
+        self._use(plan)
+        self._blank = _blank_run(self._compiler, origin) if plan.may_flatten else None
+
+    def _use(self, plan: FlowPlan) -> None:
+        self._plan = plan
+        self._compiler = Compiler(plan, values_of(self._origin))
+
+    def _leg(
+        self, run: Packed[Run] | None, so_far: FlowResult | None, budget: np.int32
+    ) -> _Leg:
+        # Each solver's legs have one form, so that they are compiled once.
+        can_open = (
+            self._blank is not None and type(self._plan.solver) is self._first_kind
+        )
+        origin = self._origin if can_open else None
+        if run is None and can_open:
+            run, budget = self._blank, -budget
+        elif run is None:
+            run = self._compiler.call(_open, self._origin)
+        output = self._compiler.call(_advance, origin, run, budget)
+        result = output.result
+        if so_far is not None:
+            new, old = ((x.rows, x.clocks) for x in (result, so_far))
+            rows, clocks = self._compiler.call(_merge, run, new, old, donate_last=True)
+            result = result._replace(rows=rows, clocks=clocks)
+        wishes = _Wishes(*np.asarray(output.wishes).tolist())
+        pause = Pause(wishes.goes_on, wishes.effort, output.fraction)
+        return _Leg(output.run, result, wishes, pause)
+
+    def _legs(self, run: Packed[Run] | None, so_far: FlowResult | None) -> _Leg:
+        """Up to the end, or to where the run asks for a change."""
+
+        def next_leg(last: _Leg | None, budget: np.int32) -> _Leg:
+            if last is None:
+                return self._leg(run, so_far, budget)
+            return self._leg(last.run, last.result, budget)
+
+        overhead = lambda last: bytes_of(last.result.rows) / _BYTES_A_SECOND
+        return run_in_legs(
+            next_leg, self._compiler.notes(_advance), self._bar, overhead
         )
 
-    overhead = lambda last: bytes_of(last.rows) / _BYTES_A_SECOND
-    return run_in_legs(next_leg, compiler.notes(advance), bar, overhead)
+    def _reads_time(self, last: _Leg) -> bool:
+        """Such a flow may have a pole in time, which a new epoch must not pass."""
+        setup, state = self._plan.setup, last.result.state
+        field = lambda t, y: setup.flow(t, y, setup.problem)
+        return bool(inputs_read(field, state.clock, state.y))
 
-
-def _needs_new_epoch(plan: FlowPlan, last: Leg) -> bool:
-    """A flow that reads the time may have a pole there, which must not be passed."""
-    if not np.asarray(last.wants_new_epoch):
-        return False
-    state = last.run.flight.state
-    setup = plan.in_layout(last.run.layout).setup
-    field = lambda t, y: setup.flow(t, y, setup.problem)
-    has_steps = last.run.flight.control.steps < plan.max_steps
-    return bool(has_steps) and not inputs_read(field, state.clock, state.y)
-
-
-def _other_kind(
-    plan: FlowPlan, origin: Origin, last: Choice
-) -> tuple[Choice, FlowPlan]:
-    """An explicit solver after a stiff one, or the other way round."""
-    if last.solver.is_stiff:
-        explicit = explicit_choice(plan, origin, is_whole=False)
-        return explicit, plan._replace(dense_cost=None)
-    assert plan.patience is not None
-    return stiff_choice(plan, origin), plan._replace(
-        patience=PATIENCE_GROWTH * plan.patience, dense_cost=cost_of_dense(plan, origin)
-    )
-
-
-def _after_dense(plan: FlowPlan, origin: Origin) -> tuple[Choice, FlowPlan]:
-    """The Hessian has changed, so the next one must promise more."""
-    assert plan.dense_cost is not None
-    cost = plan.dense_cost._replace(opening=_WARINESS * plan.dense_cost.opening)
-    return stiff_choice(plan, origin), plan._replace(dense_cost=cost)
-
-
-def _run_switching(
-    plan: FlowPlan,
-    origin: Origin,
-    choices: list[Choice],
-    bar: ProgressBar,
-) -> Leg:
-    """Run in legs, and add to `choices` each default solver that takes over."""
-    like = values_of(origin)
-    now = plan
-    if choices and choices[0].solver.is_stiff:
-        now = plan._replace(dense_cost=cost_of_dense(plan, origin))
-    compiler = Compiler(now, like)
-    last = _run_legs(compiler, compiler.call(open_run, origin, []), None, bar)
-    while True:
-        run = last.run
-        if _needs_new_epoch(now, last):
-            last = _run_legs(compiler, compiler.call(begin_epoch, run), last.rows, bar)
-            continue
-        if not choices:
-            break
-        if np.asarray(last.wants_other_solver):
-            choice, now = _other_kind(now, origin, choices[-1])
-        elif not np.asarray(last.wants_dense_change):
-            break
-        elif isinstance(now.solver, Spectral):
-            choice, now = _after_dense(now, origin)
+    def _with_next_solver(self, last: _Leg) -> Packed[Run]:
+        plan, origin, run = self._plan, self._origin, last.run
+        assert plan.patience is not None
+        if last.wishes.other_solver and self._choices[-1].solver.is_stiff:
+            choice = explicit_choice(plan, origin, is_whole=False)
+            plan = plan._replace(dense_cost=None)
+        elif last.wishes.other_solver:
+            choice = stiff_choice(plan, origin)
+            patience = PATIENCE_GROWTH * plan.patience
+            plan = plan._replace(
+                patience=patience, dense_cost=cost_of_dense(plan, origin)
+            )
+        elif isinstance(plan.solver, Spectral):
+            assert plan.dense_cost is not None
+            choice = stiff_choice(plan, origin)
+            opening = _WARINESS * plan.dense_cost.opening
+            plan = plan._replace(dense_cost=plan.dense_cost._replace(opening=opening))
         else:
-            choice, run = dense_choice(compiler, run)
-        choices.append(choice)
-        now = now._replace(solver=choice.solver)
-        compiler = Compiler(now, like)
-        last = _run_legs(compiler, compiler.call(change_solver, run), last.rows, bar)
+            spectrum, run = self._compiler.call(_spectrum, run)
+            choice = Choice(Spectral(spectrum), "Spectral")
+        self._choices.append(choice)
+        self._use(plan._replace(solver=choice.solver))
+        return self._compiler.call(_change_solver, run)
 
-    is_suspect = np.asarray(last.may_have_regrown)
-    if not (is_suspect and compiler.call(has_regrown, last.run)):
-        return last
-    if plan.follows_decay:
-        return with_regrowth(last, True)
-    del choices[1:]
-    return _run_switching(plan._replace(follows_decay=True), origin, choices, bar)
-
-
-def _may_flatten(plan: FlowPlan, like: Y) -> bool:
-    assert plan.solver is not None
-    is_taken = for_adaptive_steps(plan.solver).takes_flat_state
-    is_small = size_of(like) <= _LARGEST_MEAN_LEAF * len(jax.tree.leaves(like))
-    return is_taken and is_small and not may_be_sharded(like)
-
-
-def _run_transformed(
-    plan: FlowPlan, origin: Origin, checks: Sequence[Check]
-) -> tuple[Leg, AbstractSolver | None]:
-    if plan.adjoint is None and is_in_forward_mode((plan, origin)):
-        # It has both modes, in case a reverse derivative is taken of this one.
-        plan = plan._replace(adjoint=diffrax.DirectAdjoint())
-    deferral = current_deferral()
-    if deferral is None:
-        plan = plan._replace(alternates=plan.patience is not None)
-    else:
-        # Restarts take the members out of step.
-        may_yield = deferral.may_yield if plan.restart is None else None
-        plan = plan._replace(is_deferred=True, may_yield=may_yield)
-    last, stiff = Compiler(plan, values_of(origin)).call(run_whole, origin, checks)
-    if deferral is not None:
-        deferral.note(is_stiff=last.wants_other_solver, is_slow=last.pause.is_due)
-    return last, stiff
+    def run(self) -> tuple[FlowResult, bool]:
+        """The result, and whether a coordinate has grown back from lost digits."""
+        last = self._legs(None, None)
+        while True:
+            wishes = last.wishes
+            if wishes.new_epoch and not self._reads_time(last):
+                run = self._compiler.call(_begin_epoch, last.run)
+            elif wishes.other_solver or wishes.dense_change:
+                run = self._with_next_solver(last)
+            else:
+                break
+            last = self._legs(run, last.result)
+        if not wishes.test_of_regrowth:
+            return last.result, False
+        return last.result, bool(self._compiler.call(_has_regrown, last.run))
 
 
-def run_flow(
-    plan: FlowPlan,
-    origin: Origin,
-    checks: Sequence[Check] = (),
-    progress: bool = False,
+def run_from_host(
+    plan: FlowPlan, origin: Origin, choices: list[Choice], bar: ProgressBar
 ) -> FlowResult:
-    """Run from a start or a state. A plan without a solver asks for the default."""
-    is_whole = is_transformed((plan, origin, checks))
-    like = values_of(origin)
-    choices = []
-    if plan.solver is None:
-        choices.append(first_choice(plan, origin, is_whole))
-        solver = choices[0].solver
-        may_change = not (is_whole and solver.is_stiff)
-        patience = as_array(PATIENCE, dtype_of(like)) if may_change else None
-        plan = plan._replace(solver=solver, patience=patience)
-    plan = plan._replace(may_flatten=_may_flatten(plan, like))
-    stiff = None
-    if is_whole:
-        last, stiff = _run_transformed(
-            plan._replace(shows_bar=progress), origin, checks
+    """`choices` holds the default solver, if that is used, and gains the later ones."""
+    result, has_failed = _Runner(plan, origin, choices, bar).run()
+    if has_failed:
+        del choices[1:]
+        careful = plan._replace(follows_decay=True)
+        result, has_failed = _Runner(careful, origin, choices, bar).run()
+    if has_failed:
+        return result._replace(
+            outcome=with_regrowth(result.outcome, result.state.t, True)
         )
-    else:
-        with ProgressBar(progress) as bar:
-            last = _run_switching(plan, origin, choices, bar)
-
-    run = last.run
-    rows = _RowTimes(run.ts, count=None, stopped=None)
-    if plan.setup.until is not None:
-        rows = _up_to_stop(run, last.outcome)
-    state, recorded = run.flight.state, last.rows.recorded
-    if run.layout is not None:
-        if plan.setup.save is None:
-            y, recorded = run.layout.unravel_results(state.y, recorded)
-        else:
-            (y,) = run.layout.unravel_results(state.y)
-        state = dataclasses.replace(state, y=y)
-    return FlowResult(
-        state=state,
-        ts=rows.ts,
-        rows=recorded,
-        clocks=last.rows.clock,
-        restart_times=None if run.restarts is None else run.restarts.times,
-        num_rows=rows.count,
-        stopped=rows.stopped,
-        outcome=last.outcome,
-        troughs=last.troughs,
-        default_solvers=", ".join(choice.name for choice in choices),
-        stiff_solver="" if stiff is None else type(stiff).__name__,
-    )
+    return result

@@ -13,12 +13,13 @@ from jaxtyping import PyTree
 from .._core.faults import Check
 from .._core.loops import update_if
 from .._core.tree import cast_like, without_derivatives, zeros_like
-from .._core.types import Scalar
+from .._core.types import Flag, Scalar
 from .._solver.base import AbstractSolver
-from .adaptive import Leg, advance, merge_rows, with_regrowth
+from .adaptive import Leg, advance, merge_rows
 from .default_solvers import PATIENCE_GROWTH, stiff_choice
+from .flow_result import FlowResult, result_of
 from .opening import Origin, Run, change_solver, open_run
-from .regrowth import has_regrown
+from .regrowth import has_regrown, with_regrowth
 from .segment import FlowPlan
 
 
@@ -71,7 +72,9 @@ def _in_one_leg(
     leg = advance(plan, run, None) if stiff is None else _alternate(plan, stiff, run)
     frozen = without_derivatives((plan, leg.run))
     confirm = lambda: has_regrown(*frozen)
-    return with_regrowth(leg, update_if(leg.may_have_regrown, confirm, np.False_))
+    has_failed = update_if(leg.may_have_regrown, confirm, np.False_)
+    t = leg.run.flight.state.t
+    return leg._replace(outcome=with_regrowth(leg.outcome, t, has_failed))
 
 
 _with_own_derivative = eqx.filter_custom_jvp(_in_one_leg)
@@ -92,9 +95,15 @@ def _(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Leg, L
     return eqx.filter_jvp(run, primals, tangents)
 
 
-def run_whole(
-    plan: FlowPlan, origin: Origin, checks: Sequence[Check]
-) -> tuple[Leg, AbstractSolver | None]:
-    """The run, and the stiff solver that it may have changed to."""
+class Whole(NamedTuple):
+    result: FlowResult
+    stiff: AbstractSolver | None  # The solver that it may have changed to.
+    # A member of a sweep may have given up, for one of these two reasons.
+    wants_stiff_solver: Flag
+    has_yielded: Flag
+
+
+def run_whole(plan: FlowPlan, origin: Origin, checks: Sequence[Check]) -> Whole:
     stiff = stiff_choice(plan, origin).solver if plan.alternates else None
-    return _with_own_derivative(plan, origin, checks, stiff), stiff
+    leg = _with_own_derivative(plan, origin, checks, stiff)
+    return Whole(result_of(plan, leg), stiff, leg.wants_other_solver, leg.pause.is_due)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._core.faults import Fault
+from .._core.faults import Fault, Outcome, first_fault
 from .._core.tree import any_entry, scatter_like
-from .._core.types import Flag, Params
+from .._core.types import Flag, FlagLike, Params, Scalar
 from .._flow.base import AbstractFlow
 from .._flow.parts import from_parts, parts_of
 from .error_scale import lost_below
@@ -26,7 +26,7 @@ _SAME_RATE = 1e-3
 # The shares of a suspect's own value, of an even speck and of an uneven one.
 _PROBES = ((0, 0, 0), (0.01, 0, 0), (0, 1, 0), (0, 0, 1))
 
-REGREW = Fault(
+_REGREW = Fault(
     "A coordinate fell by more decades than the run follows, and then grew back, so "
     "its size at t = {t} is unknown. Use float64. To resume, or under `jit`, `vmap` or "
     "`grad`, give the first run an `atol` below that coordinate's smallest size.",
@@ -106,3 +106,7 @@ def has_regrown(plan: FlowPlan, run: Run) -> Flag:
 
     forces = jax.lax.map(force_at, jnp.array(_PROBES, state.t.dtype))
     return any_entry(jax.tree.map(is_lost, back, gone, specks, forces))
+
+
+def with_regrowth(outcome: Outcome, t: Scalar, has_regrown: FlagLike) -> Outcome:
+    return outcome.followed_by(first_fault([_REGREW.when(has_regrown)], t))

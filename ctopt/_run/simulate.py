@@ -21,7 +21,7 @@ from .._problem.snapshot import snapshot_problem
 from .._recurrence.extrapolated import Restart, check_restart
 from .._solver.adapt import as_solver, for_adaptive_steps
 from .._solver.snapshot import snapshot_solver
-from .flow_legs import run_flow
+from .flow_run import run_flow
 from .flow_state import NO_ATOL, FlowState, Tolerances
 from .opening import FlowStart
 from .segment import FlowPlan
@@ -142,11 +142,11 @@ def integrate(
         adjoint=options.adjoint,
         troughs=troughs,
     )
-    result = run_flow(plan, state, checks, progress)
+    result, default_solvers, stiff_solver = run_flow(plan, state, checks, progress)
     run = Trajectory(
         state=result.state,
-        _solver=options.label or result.default_solvers,
-        _stiff_solver=result.stiff_solver,
+        _solver=options.label or default_solvers,
+        _stiff_solver=stiff_solver,
         _definition=definition,
         _outcome=result.outcome,
         _ts=result.ts,

@@ -21,7 +21,8 @@ from .._problem.divergence import Baseline
 from .._problem.objective import as_problem
 from .._problem.snapshot import ProblemSnapshot, snapshot_problem
 from .._run.fixed import MethodPlan, MethodResult, MethodStart, run_method
-from .._run.flow_legs import FlowResult, run_flow
+from .._run.flow_result import FlowResult
+from .._run.flow_run import run_flow
 from .._run.flow_state import NO_ATOL, FlowState, Tolerances
 from .._run.reading import read
 from .._run.segment import FlowPlan
@@ -103,7 +104,7 @@ class Subject(NamedTuple):
             may_loosen=np.bool_(rtol is None),
         )
         first = _state_at(plan.setup, as_array(t0, float), y, tolerances)
-        return run_flow(plan, first)
+        return run_flow(plan, first).result
 
     def positions(self, flow: AbstractFlow, ys: Rows) -> Rows:
         if flow.holds_position:
