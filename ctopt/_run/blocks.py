@@ -21,7 +21,7 @@ from .._core.program import Program
 from .._core.threads import Device, is_on_cpu, map_in_threads
 from .._core.tree import row
 from .._core.types import Flag
-from .halts import FEW_MEMBERS
+from .step.halts import FEW_MEMBERS
 
 CPU_BLOCK = 256
 # On a CPU each worker gets about 2**3 blocks or more, so that their loads even out,

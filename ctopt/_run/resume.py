@@ -15,10 +15,10 @@ from .._core.tracing import is_traced
 from .._core.tree import dtype_of
 from .._core.types import Numbers, Observer, Params, ScalarLike
 from .._method.method import MethodState
+from .adaptive.regrowth import troughs_at_worst
 from .flow_state import FlowState
 from .iterate import take_steps
 from .reading import unshared
-from .regrowth import troughs_at_worst
 from .setup import snapshot_observers
 from .simulate import as_times, integrate
 from .sweep import sweep

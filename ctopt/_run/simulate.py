@@ -21,10 +21,10 @@ from .._problem.snapshot import snapshot_problem
 from .._recurrence.extrapolated import Restart, check_restart
 from .._solver.adapt import as_solver, for_adaptive_steps
 from .._solver.snapshot import snapshot_solver
-from .flow_run import run_flow
+from .adaptive.opening import FlowStart
+from .adaptive.run import run_flow
+from .adaptive.segment import FlowPlan
 from .flow_state import NO_ATOL, FlowState, Tolerances
-from .opening import FlowStart
-from .segment import FlowPlan
 from .setup import Setup, snapshot_observers
 from .trajectory import Definition, FlowOptions, Trajectory, conclude
 

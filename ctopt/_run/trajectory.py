@@ -110,7 +110,7 @@ class Trajectory:
     _stopped: Flag | None = None
     _success: str = "finished"
     _stiff_solver: str = ""  # The one that a transformed run may change to.
-    _troughs: PyTree[Array] = None  # See `regrowth.py`.
+    _troughs: PyTree[Array] = None  # See `adaptive/regrowth.py`.
     _samples: PyTree[Array] = None  # What its functions gave, if they call the host.
 
     @property

@@ -20,12 +20,12 @@ from .._problem.base import Problem
 from .._problem.divergence import Baseline
 from .._problem.objective import as_problem
 from .._problem.snapshot import ProblemSnapshot, snapshot_problem
+from .._run.adaptive.result import FlowResult
+from .._run.adaptive.run import run_flow
+from .._run.adaptive.segment import FlowPlan
 from .._run.fixed import MethodPlan, MethodResult, MethodStart, run_method
-from .._run.flow_result import FlowResult
-from .._run.flow_run import run_flow
 from .._run.flow_state import NO_ATOL, FlowState, Tolerances
 from .._run.reading import read
-from .._run.segment import FlowPlan
 from .._run.setup import Setup
 
 _FLOAT64 = np.dtype("float64")

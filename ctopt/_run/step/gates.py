@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 from jaxtyping import Array, ArrayLike
 
-from .._core.equations import apply, called_body, interpret, is_float_atom, is_lookup
-from .._core.types import Y
+from ..._core.equations import apply, called_body, interpret, is_float_atom, is_lookup
+from ..._core.types import Y
 
 # In a model with more parameters than this, a longer result of a product is a layer or
 # a data set. One entry decides little there, and to read it costs much.

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import jax
 
-from .._core.compile import split
-from .._core.inputs import as_array
-from .._core.program import abstract
-from .._core.tree import dtype_of, size_of
-from .._core.types import Params, Scalar
-from .._problem.base import AbstractProblem
-from .._solver.spectral import SOLVES_A_STEP
+from ..._core.compile import split
+from ..._core.inputs import as_array
+from ..._core.program import abstract
+from ..._core.tree import dtype_of, size_of
+from ..._core.types import Params, Scalar
+from ..._problem.base import AbstractProblem
+from ..._solver.spectral import SOLVES_A_STEP
 
 # The time to read a byte, and the least for any gradient, in floating-point operations.
 _OPERATIONS_A_BYTE = 4

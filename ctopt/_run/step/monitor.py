@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from .._core.compile import compiled
-from .._core.loops import update_if
-from .._core.tree import cast_like, size_of, without_derivatives
-from .._core.types import Count, FlagLike, Scalar, SolverState, Y
-from .._problem.base import Problem
-from .._problem.memo import Memoized
-from .._problem.snapshot import count_gradients
-from .._solver.base import AbstractSolver, Rates, Step
-from .._solver.terms import ExactStepTerm, Terms
+from ..._core.compile import compiled
+from ..._core.loops import update_if
+from ..._core.tree import cast_like, size_of, without_derivatives
+from ..._core.types import Count, FlagLike, Scalar, SolverState, Y
+from ..._problem.base import Problem
+from ..._problem.memo import Memoized
+from ..._problem.snapshot import count_gradients
+from ..._solver.base import AbstractSolver, Rates, Step
+from ..._solver.terms import ExactStepTerm, Terms
+from ..pieces import Epoch, Piece, piece_from
+from ..setup import Setup
 from .kinks import KinkWatch, watch_for_kinks
-from .pieces import Epoch, Piece, piece_from
-from .setup import Setup
 from .stops import Path, RestartWatch, Stop, find_stop
 from .strips import share_before_strip
 from .tangent import Field, Tangent, first_tangent, step_tangent

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._core.faults import Check
-from .._core.loops import update_if
-from .._core.tree import cast_like, without_derivatives, zeros_like
-from .._core.types import Flag, Scalar
-from .._solver.base import AbstractSolver
-from .adaptive import Leg, advance, merge_rows
+from ..._core.faults import Check
+from ..._core.loops import update_if
+from ..._core.tree import cast_like, without_derivatives, zeros_like
+from ..._core.types import Flag, Scalar
+from ..._solver.base import AbstractSolver
+from .advance import Leg, advance, merge_rows
 from .default_solvers import PATIENCE_GROWTH, stiff_choice
-from .flow_result import FlowResult, result_of
 from .opening import Origin, Run, change_solver, open_run
 from .regrowth import has_regrown, with_regrowth
+from .result import FlowResult, result_of
 from .segment import FlowPlan
 
 

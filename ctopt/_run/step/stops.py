@@ -8,16 +8,16 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.equations import Apply, apply
-from .._core.loops import update_if
-from .._core.tree import block_size, cast_like, subtract, where, without_derivatives
-from .._core.types import Count, Flag, Scalar, Y
-from .._recurrence.extrapolated import Restart
+from ..._core.equations import Apply, apply
+from ..._core.loops import update_if
+from ..._core.tree import block_size, cast_like, subtract, where, without_derivatives
+from ..._core.types import Count, Flag, Scalar, Y
+from ..._recurrence.extrapolated import Restart
+from ..pieces import Epoch, Piece
+from ..restart import restart_signal
+from ..setup import Setup
 from .events import Crossing, first_crossing, with_derivative
 from .margins import with_margins
-from .pieces import Epoch, Piece
-from .restart import restart_signal
-from .setup import Setup
 
 # The share of the first step in which no restart is sought.
 _PAST_REST = 0.1

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._core.faults import Fault, Outcome, first_fault
-from .._core.tree import any_entry, scatter_like
-from .._core.types import Flag, FlagLike, Params, Scalar
-from .._flow.base import AbstractFlow
-from .._flow.parts import from_parts, parts_of
-from .error_scale import lost_below
-from .flow_state import FlowState
+from ..._core.faults import Fault, Outcome, first_fault
+from ..._core.tree import any_entry, scatter_like
+from ..._core.types import Flag, FlagLike, Params, Scalar
+from ..._flow.base import AbstractFlow
+from ..._flow.parts import from_parts, parts_of
+from ..flow_state import FlowState
+from ..step.error_scale import lost_below
 from .opening import Run
 from .segment import Flight, FlowPlan
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._core.types import Count, Flag, Scalar
+from ..._core.types import Count, Flag, Scalar
 
 _INTERVALS = 8
 # Samples lie off the even grid by these parts of an interval, so that no wave fits it.

@@ -6,22 +6,22 @@ from typing import NamedTuple
 import diffrax
 import jax
 
-from .._core.compile import Compiler
-from .._core.faults import Check
-from .._core.inputs import as_array
-from .._core.legs import ProgressBar
-from .._core.sharding import may_be_sharded
-from .._core.tracing import is_in_forward_mode, is_transformed
-from .._core.tree import size_of
-from .._core.types import Y
-from .._solver.adapt import for_adaptive_steps
+from ..._core.compile import Compiler
+from ..._core.faults import Check
+from ..._core.inputs import as_array
+from ..._core.legs import ProgressBar
+from ..._core.sharding import may_be_sharded
+from ..._core.tracing import is_in_forward_mode, is_transformed
+from ..._core.tree import size_of
+from ..._core.types import Y
+from ..._solver.adapt import for_adaptive_steps
+from ..deferral import current_deferral
 from .default_solvers import PATIENCE, first_choice
-from .deferral import current_deferral
-from .flow_legs import run_from_host
-from .flow_result import FlowResult
-from .flow_whole import Whole, run_whole
+from .legs import run_from_host
 from .opening import Origin, values_of
+from .result import FlowResult
 from .segment import FlowPlan
+from .whole import Whole, run_whole
 
 # Larger leaves are not copied into one array, as their runs outlast their compilation.
 _LARGEST_MEAN_LEAF = 2**16

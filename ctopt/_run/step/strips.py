@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.equations import (
+from ..._core.equations import (
     all_equations,
     is_outside_jax,
 )
-from .._core.tree import any_entry, combine, largest, subtract
-from .._core.types import Flag, Scalar, Y
+from ..._core.tree import any_entry, combine, largest, subtract
+from ..._core.types import Flag, Scalar, Y
 from .gates import Gates, read_gates
 
 # What goes into a smooth gate may change by at most this factor in a step.

@@ -8,28 +8,29 @@ import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array, PyTree
 
-from .._core.faults import Check, Fault, Outcome, first_fault
-from .._core.legs import Pause
-from .._core.loops import bounded_while, update_if
-from .._core.tree import (
+from ..._core.faults import Check, Fault, Outcome, first_fault
+from ..._core.legs import Pause
+from ..._core.loops import bounded_while, update_if
+from ..._core.tree import (
     cast_like,
     repeated,
     where,
     with_rows_where,
 )
-from .._core.types import (
+from ..._core.types import (
     Count,
     CountLike,
     Flag,
     Rows,
     Scalar,
 )
-from .controller import shortest_step
-from .halts import DENSE_PATIENCE
+from ..progress import BarState, progress_meter
+from ..restart import MOST_RESTARTS
+from ..setup import UNTIL_IS_NAN
+from ..step.controller import shortest_step
+from ..step.halts import DENSE_PATIENCE
 from .opening import Restarts, Run, after_restart, price
-from .progress import BarState, progress_meter
 from .regrowth import may_have_regrown, troughs_of
-from .restart import MOST_RESTARTS
 from .segment import (
     Budget,
     Flight,
@@ -38,7 +39,6 @@ from .segment import (
     blank_row,
     solve_segment,
 )
-from .setup import UNTIL_IS_NAN
 
 # A run that stalls this many times farther out than its start has blown up.
 _BLOWN_UP = 100

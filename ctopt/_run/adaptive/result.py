@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from .._core.faults import Outcome
-from .._core.types import Count, Flag, Rows
-from .adaptive import Leg
-from .flow_state import FlowState
+from ..._core.faults import Outcome
+from ..._core.types import Count, Flag, Rows
+from ..flow_state import FlowState
+from .advance import Leg
 from .segment import FlowPlan
 
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from .._core.linear import linearized, mode_of
-from .._core.tree import (
+from ..._core.linear import linearized, mode_of
+from ..._core.tree import (
     combine,
     largest,
     repeated,
@@ -23,11 +23,11 @@ from .._core.tree import (
     where,
     zeros_like,
 )
-from .._core.types import Count, Params, Scalar, Y
-from .._flow.base import AbstractFlow
-from .._flow.parts import on_users_form, part_sizes, parts_of
-from .._problem.base import Problem
-from .._problem.objective import gradient
+from ..._core.types import Count, Params, Scalar, Y
+from ..._flow.base import AbstractFlow
+from ..._flow.parts import on_users_form, part_sizes, parts_of
+from ..._problem.base import Problem
+from ..._problem.objective import gradient
 from .error_scale import DEEPEST_DECAY, SHARES_FOLLOWED
 
 # The flow and the problem.

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.linear import mode_of
-from .._core.program import calls_host
-from .._core.threads import is_on_cpu
-from .._core.tracing import is_traced
-from .._core.tree import size_of
-from .._flow.base import GradientFlow
-from .._flow.inertial import ISHD, ImplicitHessianDamping
-from .._solver.adapt import explicit_solver
-from .._solver.base import AbstractSolver
-from .._solver.chebyshev import Chebyshev
-from .._solver.rodas import Rodas4
-from .._solver.spectral import Spectrum, hessian_spectrum
-from .dense_cost import DenseCost, dense_cost
-from .flow_state import FlowState
+from ..._core.linear import mode_of
+from ..._core.program import calls_host
+from ..._core.threads import is_on_cpu
+from ..._core.tracing import is_traced
+from ..._core.tree import size_of
+from ..._flow.base import GradientFlow
+from ..._flow.inertial import ISHD, ImplicitHessianDamping
+from ..._solver.adapt import explicit_solver
+from ..._solver.base import AbstractSolver
+from ..._solver.chebyshev import Chebyshev
+from ..._solver.rodas import Rodas4
+from ..._solver.spectral import Spectrum, hessian_spectrum
+from ..flow_state import FlowState
+from ..step.dense_cost import DenseCost, dense_cost
 from .opening import Origin, Run, state_like, values_of
 from .segment import FlowPlan
 

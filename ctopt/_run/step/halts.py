@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 
-from .._core.loops import share_at_maximum
-from .._core.types import Count, Flag, Scalar
-from .._solver.base import UNKNOWN_RATE
+from ..._core.loops import share_at_maximum
+from ..._core.types import Count, Flag, Scalar
+from ..._solver.base import UNKNOWN_RATE
 from .controller import (
     LONG_WAY,
     ROUGH,

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array, Float
 
-from .._core.compile import compiled
-from .._core.tree import valued_at, where, without_derivatives
-from .._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
-from .._flow.base import AbstractFlow
+from ..._core.compile import compiled
+from ..._core.tree import valued_at, where, without_derivatives
+from ..._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
+from ..._flow.base import AbstractFlow
+from ..flow_state import Tolerances
 from .error_scale import Conditions, Move, Scales, is_rough, measure
-from .flow_state import Tolerances
 from .monitor import Report
 
 # A proportional part keeps the step from swinging at the edge of stability.

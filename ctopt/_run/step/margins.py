@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, ArrayLike
 
-from .._core.equations import (
+from ..._core.equations import (
     Apply,
     apply,
     called_body,

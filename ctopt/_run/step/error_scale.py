@@ -17,11 +17,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from .._core.tree import shapes_of, subtract
-from .._core.types import Flag, Scalar, Y
-from .._flow.base import AbstractFlow
-from .._flow.parts import from_parts, part_sizes, parts_of
-from .flow_state import Tolerances
+from ..._core.tree import shapes_of, subtract
+from ..._core.types import Flag, Scalar, Y
+from ..._flow.base import AbstractFlow
+from ..._flow.parts import from_parts, part_sizes, parts_of
+from ..flow_state import Tolerances
 
 # A part that falls towards zero is followed down to this share of its travel. For the
 # velocity it is larger, as the gradient's rounding keeps that from reaching zero.

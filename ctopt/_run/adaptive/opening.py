@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.errors import check_rows_fit
-from .._core.faults import Check, Fault, Outcome, first_fault
-from .._core.loops import update_if
-from .._core.tree import (
+from ..._core.errors import check_rows_fit
+from ..._core.faults import Check, Fault, Outcome, first_fault
+from ..._core.loops import update_if
+from ..._core.tree import (
     bytes_of,
     is_finite,
     largest,
@@ -20,25 +20,25 @@ from .._core.tree import (
     valued_at,
     without_derivatives,
 )
-from .._core.types import Count, Params, Scalar, SolverState, Y
-from .._flow.flat import FlatFlow, Layout
-from .._flow.parts import parts_of
-from .._problem.divergence import Baseline
-from .._problem.memo import Memoized
-from .._problem.snapshot import count_gradients
-from .._solver.work import Price, price_of
-from .controller import Control
-from .error_scale import Scales
-from .flow_state import FlowState, LastRestart, Tolerances
-from .pieces import Epoch, Piece
-from .restart import MOST_RESTARTS, restarted
+from ..._core.types import Count, Params, Scalar, SolverState, Y
+from ..._flow.flat import FlatFlow, Layout
+from ..._flow.parts import parts_of
+from ..._problem.divergence import Baseline
+from ..._problem.memo import Memoized
+from ..._problem.snapshot import count_gradients
+from ..._solver.work import Price, price_of
+from ..flow_state import FlowState, LastRestart, Tolerances
+from ..pieces import Epoch, Piece
+from ..restart import MOST_RESTARTS, restarted
+from ..setup import Setup
+from ..step.controller import Control
+from ..step.error_scale import Scales
 from .segment import (
     Flight,
     FlowPlan,
     blank_row,
     monitor_for,
 )
-from .setup import Setup
 
 # The first step is a part of the time in which the state would change by its own size,
 # unless that time is negligible, and at most a part of the whole span.

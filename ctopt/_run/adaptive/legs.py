@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._core.compile import Compiler, signature
-from .._core.equations import inputs_read
-from .._core.legs import Pause, ProgressBar, run_in_legs
-from .._core.packing import Packed
-from .._core.tree import bytes_of
-from .._core.types import Count, Flag, Rows, Scalar
-from .._solver.spectral import Spectral, Spectrum
-from .adaptive import advance, merge_rows
+from ..._core.compile import Compiler, signature
+from ..._core.equations import inputs_read
+from ..._core.legs import Pause, ProgressBar, run_in_legs
+from ..._core.packing import Packed
+from ..._core.tree import bytes_of
+from ..._core.types import Count, Flag, Rows, Scalar
+from ..._solver.spectral import Spectral, Spectrum
+from .advance import advance, merge_rows
 from .default_solvers import (
     PATIENCE_GROWTH,
     Choice,
@@ -24,9 +24,9 @@ from .default_solvers import (
     spectrum_now,
     stiff_choice,
 )
-from .flow_result import FlowResult, result_of
 from .opening import Origin, Run, begin_epoch, change_solver, open_run, values_of
 from .regrowth import has_regrown, with_regrowth
+from .result import FlowResult, result_of
 from .segment import FlowPlan
 
 # After a Hessian has gone out of date, the next must promise this many times more.

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.linear import linearized, may_jump, mode_of
-from .._core.loops import update_if
-from .._core.tree import combine, scatter_like, subtract
-from .._core.types import Flag, Scalar, Y
-from .._flow.parts import part_sizes
+from ..._core.linear import linearized, may_jump, mode_of
+from ..._core.loops import update_if
+from ..._core.tree import combine, scatter_like, subtract
+from ..._core.types import Flag, Scalar, Y
+from ..._flow.parts import part_sizes
 from .tangent import Field
 
 _NODES = np.linspace(0, 1, 5)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._core.loops import update_if
-from .._core.tree import (
+from ..._core.loops import update_if
+from ..._core.tree import (
     bytes_of,
     largest,
     repeated,
@@ -19,12 +19,16 @@ from .._core.tree import (
     where,
     without_derivatives,
 )
-from .._core.types import Count, Flag, Rows, Scalar, SolverState, Y
-from .._flow.flat import FlatFlow, Layout
-from .._recurrence.extrapolated import Restart
-from .._solver.adapt import for_adaptive_steps
-from .._solver.base import AbstractSolver
-from .controller import (
+from ..._core.types import Count, Flag, Rows, Scalar, SolverState, Y
+from ..._flow.flat import FlatFlow, Layout
+from ..._recurrence.extrapolated import Restart
+from ..._solver.adapt import for_adaptive_steps
+from ..._solver.base import AbstractSolver
+from ..flow_state import FlowState
+from ..pieces import Epoch, Piece
+from ..progress import progress_meter
+from ..setup import Setup
+from ..step.controller import (
     AbstractPart,
     Control,
     Controller,
@@ -34,14 +38,10 @@ from .controller import (
     FollowSignal,
     LoosenAtKinks,
 )
-from .dense_cost import DenseCost
-from .flow_state import FlowState
-from .halts import PauseAfter, WatchDenseCost, WatchStiffness, YieldIfFew
-from .monitor import Monitor, MonitorState
-from .pieces import Epoch, Piece
-from .progress import progress_meter
-from .setup import Setup
-from .stops import RestartWatch, Stop
+from ..step.dense_cost import DenseCost
+from ..step.halts import PauseAfter, WatchDenseCost, WatchStiffness, YieldIfFew
+from ..step.monitor import Monitor, MonitorState
+from ..step.stops import RestartWatch, Stop
 
 # Reverse mode keeps as many states as fit into this, within the range.
 _CHECKPOINT_BYTES = 2**26
