@@ -13,6 +13,7 @@ from .linear_model import LATE, check_linear_model, flow_matrices, step_matrices
 from .method import Method, as_method
 
 ROUNDING = 1e-12  # A radius this close to 1 is neutral.
+_ROUNDINGS = 10  # Of the largest eigenvalue, by which any other may be off.
 
 # The search for the limit looks at this many steps at once. It starts with four such
 # grids over seven decades past the likely range, and then narrows five times.
@@ -35,6 +36,15 @@ def _as_eigenvalues(eigenvalues: Numbers) -> np.ndarray:
     if values.size == 0 or not np.isfinite(values).all():
         raise ValueError("`eigenvalues` must hold finite numbers, and at least one.")
     return values
+
+
+def _without_rounding(eigenvalues: Numbers) -> np.ndarray:
+    """The eigenvalues of a singular Hessian come out a little below zero."""
+    values = _as_eigenvalues(eigenvalues).ravel()
+    given = np.result_type(np.asarray(eigenvalues), np.float32)
+    rounding = _ROUNDINGS * float(np.finfo(given).eps) * abs(values).max()
+    is_noise = (-rounding <= values.real) & (values.real < 0)
+    return np.where(is_noise, 1j * values.imag, values)
 
 
 def _radii(matrices: np.ndarray) -> np.ndarray:
@@ -155,7 +165,8 @@ def spectral_radius(
     """
     if not np.all(np.asarray(step) > 0):
         raise ValueError(f"`step` must be above 0, but it is {step}.")
-    values, steps = _as_eigenvalues(eigenvalues).ravel(), np.asarray(step, float)
+    values = _without_rounding(eigenvalues)
+    steps = np.asarray(step, float)
     late = _checked_step_number(method, k)
     radii = _Radii(method)
     largest = radii(values, steps[..., None], late).max(-1)
@@ -186,7 +197,7 @@ def max_stable_step(
     """
     if np.ndim(eigenvalues) > 1:
         raise ValueError("`eigenvalues` must be a list of numbers, not a matrix.")
-    values = _as_eigenvalues(eigenvalues).ravel()
+    values = _without_rounding(eigenvalues)
     limit = linear_limit(method, values, _checked_step_number(method, k))
     return (
         limit if k is not None or limit == 0 else _before_blow_up(method, values, limit)

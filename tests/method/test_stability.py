@@ -129,3 +129,10 @@ def test_an_earlier_decay_does_not_excuse_a_later_burst():
     method = ctopt.from_optax(lambda step: optax.sgd(lambda k: step * burst(k)))
     limit = ctopt.max_stable_step(method, [1.0])
     assert limit == pytest.approx(1 + 1e6 ** (1 / 1000), rel=1e-3)
+
+
+def test_the_eigenvalues_of_a_singular_hessian():
+    eigenvalues = np.array([-3e-7, 0, 4], "float32")
+    limit = ctopt.max_stable_step(ctopt.gradient_descent(), eigenvalues)
+    assert limit == pytest.approx(0.5)
+    assert ctopt.max_stable_step(ctopt.gradient_descent(), [-3e-7, 0, 4]) < 1e-5
