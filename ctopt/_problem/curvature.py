@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .._core.compile import compiled
 from .._core.krylov import LinearMap, Vector, arnoldi, krylov_size
 from .._core.linear import linearized, mode_of
-from .._core.tree import full_precision, norm, scatter_like, size_of
+from .._core.tree import full_precision, largest, norm, scatter_like, size_of
 from .._core.types import Flag, Params, Scalar
 from .base import AbstractProblem
 
@@ -93,10 +93,13 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
     jacobian = flat_jacobian(problem, w)
     scales = _balance(jacobian, flat)
     slope = scales * ravel_pytree(g)[0]
-    basis, matrix = arnoldi(lambda x: scales * jacobian(scales * x), slope)
+    # At unit size, since the square of a tiny slope underflows.
+    unit = jnp.where(largest(slope) > 0, largest(slope), 1)
+    size = unit * norm(slope / unit)
+    basis, matrix = arnoldi(lambda x: scales * jacobian(scales * x), slope / unit)
 
     left, gains, right = jnp.linalg.svd(matrix, full_matrices=False)
-    shares = norm(slope) * left[0]
+    shares = size * left[0]
     eps = float(jnp.finfo(flat.dtype).eps)
     least = _ROUNDINGS * eps * jnp.maximum(gains[0], 1)
     is_curved = gains > least
@@ -120,6 +123,6 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
         is_flattening = (scales * there) @ slope > _SLOPE_LEFT * (slope @ slope)
     step = jnp.where(is_flattening, _FLAT_MINIMUM * step, step)
     if problem.is_objective:
-        step = jnp.where(_leaves_saddle(matrix[:-1], norm(slope), noise), jnp.inf, step)
+        step = jnp.where(_leaves_saddle(matrix[:-1], size, noise), jnp.inf, step)
     work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 2 * _NOISE_SAMPLES + 1
     return NewtonStep(unravel(step), work)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .._core.faults import Check, Fault, Outcome, first_fault
 from .._core.legs import Pause
 from .._core.loops import update_if
-from .._core.tree import largest, norm, subtract
+from .._core.tree import any_entry, largest, norm, subtract
 from .._core.types import Count, CountLike, Flag, FlagLike, Params, Scalar, Y
 from .._method.method import Method, MethodState
 from .._problem.curvature import newton_step, rounding_noise
@@ -38,6 +38,11 @@ _OUT_OF_STEPS = Fault(
     "change the `step` or the method. If the coordinates differ much in scale, rescale "
     "them, as by standardizing features.",
     "out of steps",
+)
+UNBOUNDED = Fault(
+    "The objective keeps falling as the iterates run off, so it seems to have no "
+    "minimum. Check its sign, or add a penalty.",
+    "diverged",
 )
 _OVERSHOT = Fault(
     "The gradient vanished where the objective is higher than at the start, so a step "
@@ -97,13 +102,16 @@ def _is_near(w: Params, first: Params, left: Params) -> Flag:
     travel = subtract(w, first)
     farthest = largest(travel)
     share = _WAY_LEFT[farthest.dtype.itemsize]
-    digits = float(jnp.finfo(farthest.dtype).eps) ** 0.5
+    eps = float(jnp.finfo(farthest.dtype).eps)
+    # A warm start has no way to go by, and the Newton step's noise must not hold it up.
+    is_warm = farthest <= eps**0.5 * largest(w)
+    digits = jnp.where(is_warm, eps**0.5, eps ** (2 / 3)).astype(farthest.dtype)
 
-    def is_near(x: jax.Array, travel: jax.Array, left: jax.Array) -> Flag:
+    def is_far(x: jax.Array, travel: jax.Array, left: jax.Array) -> Flag:
         allowed = share * (abs(travel) + share * farthest) + digits * abs(x)
-        return ~jnp.any(abs(left) > allowed)
+        return abs(left) > allowed
 
-    return jnp.stack(jax.tree.leaves(jax.tree.map(is_near, w, travel, left))).all()
+    return ~any_entry(jax.tree.map(is_far, w, travel, left))
 
 
 def _tested(plan: DescentPlan, run: Descent, g: Params) -> _Test:
@@ -140,6 +148,11 @@ def _has_risen(plan: DescentPlan, run: Descent) -> FlagLike:
     return has_risen(problem, flow.position(run.first_y), flow.position(run.state.y))
 
 
+def _has_run_off(setup: Setup, state: MethodState) -> Flag:
+    assert state.baseline is not None
+    return state.baseline.is_outgrown(setup.flow.position(state.y), _HOPELESSLY_FAR)
+
+
 def open_descent(
     plan: DescentPlan, start: MethodStart, checks: Sequence[Check]
 ) -> Descent:
@@ -166,11 +179,7 @@ def descend(plan: DescentPlan, run: Descent, limit: Count, budget: Count) -> Des
     is_untested = lambda run: run.test.next_k < 0
 
     def goes_on(run: Descent) -> Flag:
-        assert before.baseline is not None
-        w = setup.flow.position(run.state.y)
-        is_lost = before.baseline.is_outgrown(w, _HOPELESSLY_FAR) | jnp.isnan(
-            run.test.slope
-        )
+        is_lost = _has_run_off(setup, run.state) | jnp.isnan(run.test.slope)
         is_short = ~run.test.has_converged & (run.state.k < limit)
         return run.opening.ok & (is_short | is_untested(run)) & ~is_lost
 
@@ -200,6 +209,7 @@ def descend(plan: DescentPlan, run: Descent, limit: Count, budget: Count) -> Des
 
     diverged, outside = check_end(setup, method, state)
     checks = [
+        UNBOUNDED.when(_has_run_off(setup, state) & ~diverged.failed),
         diverged.fault.when(diverged.failed | ~jnp.isfinite(test.slope)),
         outside,
         _OVERSHOT.when(test.has_converged & _has_risen(plan, run)),

@@ -19,6 +19,7 @@ from .._method.method import Method, MethodState, as_method
 from .._problem.base import Problem
 from .._problem.objective import as_problem
 from .descent import (
+    UNBOUNDED,
     Descent,
     DescentLeg,
     DescentPlan,
@@ -80,6 +81,8 @@ class _StepSearch:
         setup = self.plan.setup
         w = setup.flow.position(last.run.state.y)
         status = _status(last)
+        if last.outcome.fault() == UNBOUNDED:
+            return None
         has_overshot, work = overshot(setup.problem, self.start.w, w, step)
         self.extra_work += work
         if has_overshot:

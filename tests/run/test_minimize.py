@@ -250,3 +250,19 @@ def test_a_flat_minimum_is_not_claimed_early():
     f = lambda w: (w - 1) ** 6
     run = ctopt.minimize(ctopt.heavy_ball(0.9), f, np.float32(3), throw=False)
     assert run.status == "out of steps" or abs(run.w - 1) < 0.02
+
+
+def test_an_objective_without_a_lower_bound():
+    with pytest.raises(RuntimeError, match="no minimum"):
+        ctopt.minimize(DESCENT, lambda w: (w[0] ** 2 - w[1] ** 2) / 2, [1.0, 1.0])
+
+
+def test_updates_that_are_lost_in_rounding_are_no_convergence():
+    f = lambda w: ((w[0] - 1000) ** 2 + 1e-4 * (w[1] - 1001) ** 2) / 2
+    run = ctopt.minimize(DESCENT, f, np.float32([1001, 1000]), throw=False)
+    assert run.status == "out of steps"
+
+
+def test_a_saddle_whose_slope_underflows_when_squared():
+    f = lambda w: w[0] ** 2 + (w[1] ** 2 - 1) ** 2
+    close(ctopt.minimize(DESCENT, f, np.float32([0, 1e-25])).w, [0, 1], 1e-3)
