@@ -121,3 +121,8 @@ def test_a_rate_of_contraction_keeps_its_digits():
         ctopt.simulate(ctopt.GradientFlow(), lambda w: bowl(w - 1), w0, 35).w
     )
     close(float(jax.grad(end)(np.float32(0))) * np.exp(35), 1, 1e-3)
+
+
+def test_the_derivative_in_the_end_of_a_run_of_no_length():
+    end = lambda t1: ctopt.simulate(ctopt.GradientFlow(), bowl, 2.0, t1).w
+    close(jax.grad(end)(0.0), -2)

@@ -12,12 +12,14 @@ from jaxtyping import Array, Float, PyTree
 from ..._core.loops import update_if
 from ..._core.tree import (
     bytes_of,
+    combine,
     largest,
     repeated,
     row,
     valued_at,
     where,
     without_derivatives,
+    zeros_like,
 )
 from ..._core.types import Count, Flag, Rows, Scalar, SolverState, Y
 from ..._flow.flat import FlatFlow, Layout
@@ -245,6 +247,14 @@ def _solve(
         )
 
 
+def _moving_with_span(plan: FlowPlan, flight: Flight, y: Y, span: Scalar) -> Y:
+    """A span of zero takes no step, and yet its end moves as it grows."""
+    setup, clock, start = without_derivatives((plan.setup, flight.state.clock, y))
+    slope = lambda: setup.flow(clock, start, setup.problem)
+    rate = jax.tree.map(jnp.nan_to_num, update_if(span == 0, slope, zeros_like(y)))
+    return combine((1, y), (span, rate))
+
+
 def solve_segment(
     plan: FlowPlan,
     flight: Flight,
@@ -262,6 +272,8 @@ def solve_segment(
 
     assert solution.ts is not None and solution.ys is not None
     elapsed, y = row((solution.ts[0], solution.ys[0]), 0)
+    if plan.varied is not None:
+        y = _moving_with_span(plan, flight, y, end - flight.elapsed)
     last: MonitorState = solution.solver_state  # pyright: ignore[reportAssignmentType]
     control: Control = solution.controller_state.control  # pyright: ignore[reportOptionalMemberAccess]
     stop = last.stop or Stop.none(elapsed, y)
