@@ -151,10 +151,11 @@ def _start_state(plan: FlowPlan, start: FlowStart, setup: Setup) -> FlowState:
 
 
 def _row_times(plan: FlowPlan, t: Scalar) -> Float[Array, " rows"]:
-    if not isinstance(plan.ts, int):
-        # Diffrax would raise on a disorder that `ok` is to report.
-        return valued_at(plan.ts, jax.lax.cummax(jax.lax.stop_gradient(plan.ts)))
-    return jnp.linspace(t, plan.t1, plan.ts) if plan.ts > 1 else plan.t1[None]
+    ts = plan.ts
+    if isinstance(ts, int):
+        ts = jnp.linspace(t, plan.t1, ts) if ts > 1 else plan.t1[None]
+    # Diffrax would raise on a disorder, be it rounding or one that `ok` is to report.
+    return valued_at(ts, jax.lax.cummax(jax.lax.stop_gradient(ts)))
 
 
 def _check_slope(plan: FlowPlan, primed: _Primed) -> list[Check]:
