@@ -157,7 +157,7 @@ def resume(
     if state is None:
         state = run._if_unchanged(run.state)
         return _resume(request, dataclasses.replace(run, state=state))
-    state = _as_state(state, run)
+    state = run._if_unchanged(_as_state(state, run))
     # What became of this run says nothing about the one that left the state.
     outcome = dataclasses.replace(run._outcome, code=jnp.zeros_like(run._outcome.code))
     run = dataclasses.replace(run, state=state, _outcome=outcome, _troughs=None)
