@@ -9,6 +9,8 @@ from .._core.types import Count, Flag, FlagLike, Params, Scalar, Y
 from .._problem.divergence import Baseline
 
 NO_ATOL = -1.0
+# Without an `atol`, what falls towards zero keeps its digits down to this share.
+DEEPEST_DECAY = 1e-16
 
 
 class Tolerances(NamedTuple):

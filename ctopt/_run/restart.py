@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from .._core.linear import linearized, mode_of
-from .._core.tree import dot, largest, subtract, zeros_like
+from .._core.tree import dot, largest, norm, subtract, zeros_like
 from .._core.types import Scalar, Y
 from .._problem.memo import Memoized
 from .._recurrence.extrapolated import Restart
-from .flow_state import FlowState, LastRestart
+from .flow_state import DEEPEST_DECAY, FlowState, LastRestart
 from .setup import Setup
 
 MOST_RESTARTS = 511
@@ -51,6 +51,10 @@ def restarted(setup: Setup, state: FlowState, travel: Scalar) -> FlowState:
     moved = largest(jax.tree.map(resolved, change, w))
     least = jnp.where(state.tolerances.has_atol, atol, _SHARE_OF_TRAVEL * rtol * travel)
     is_armed = moved > _LEAST_PROGRESS * least
+    # A path that falls to zero keeps its digits, so it is followed while it falls.
+    is_falling = norm(w) < (1 - _LEAST_PROGRESS * rtol) * norm(last.w)
+    is_deep = largest(w) < DEEPEST_DECAY * travel
+    is_armed |= is_falling & ~is_deep & ~state.tolerances.has_atol
     if setup.until is not None:
         # But the steps follow `until` below that, while that tells points apart.
         now, before = (setup.until(state.t, x, zeros_like(w)) for x in (w, last.w))

@@ -417,3 +417,13 @@ def test_a_stiff_path_keeps_its_rate_as_it_falls_to_zero(solver, tolerance):
     f = lambda w: Quadratic(single(1, 1e4))(TURN.astype("float32") @ w)
     path = ctopt.simulate(FLOW, f, single(*TURN.T @ [1, 1]), 30, solver=solver)
     close(-np.log((TURN @ np.asarray(path.w))[0]) / 30, 1, tolerance)
+
+
+def test_default_rows_that_round_onto_one_another():
+    path = ctopt.simulate(FLOW, bowl, np.float32(1), 1e6 + 10, t0=1e6)
+    close(path.ws, np.exp(1e6 - np.asarray(path.ts, float)), 1e-4)
+
+
+def test_a_slow_decay_that_begins_after_a_fast_one_has_ended():
+    path = ctopt.simulate(FLOW, Quadratic([1, 1e9]), single(1, 1), 30)
+    close(float(path.w[0]) * np.exp(30), 1, 2e-3)

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from scipy.integrate import solve_ivp
 
 import ctopt
@@ -75,3 +76,13 @@ def test_a_run_resumed_at_or_just_before_a_restart(rule):
     for due in whole.restart_times[:2]:
         for lead in 1e-2, 1e-4, 1e-15, 0, -1e-15, -1e-6:
             close(ctopt.resume(run(due - lead), t1=30).w, whole.w, 1e-7)
+
+
+def test_restarts_go_on_as_the_path_falls_to_zero():
+    run = lambda t1: ctopt.simulate(ctopt.su_boyd_candes(), f, w0, t1, restart="speed")
+    f, w0 = lambda w: w**2 / 2, np.float32(1)
+    period = 2.299910330  # The first peak of the speed, 2·J₂(t)/t.
+    bessel = lambda t: 2 * scipy.special.j1(t) / t
+    path = run(60)
+    assert len(path.restart_times) == 26
+    close(float(path.w) / (bessel(period) ** 26 * bessel(60 - 26 * period)), 1, 2e-3)

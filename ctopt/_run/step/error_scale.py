@@ -21,7 +21,7 @@ from ..._core.tree import shapes_of, subtract
 from ..._core.types import Flag, Scalar, Y
 from ..._flow.base import AbstractFlow
 from ..._flow.parts import from_parts, part_sizes, parts_of
-from ..flow_state import Tolerances
+from ..flow_state import DEEPEST_DECAY, Tolerances
 
 # A part that falls towards zero is followed down to this share of its travel. For the
 # velocity it is larger, as the gradient's rounding keeps that from reaching zero.
@@ -30,9 +30,8 @@ _SHARE_AT_KINKS = 1e-1
 # A coordinate's own test allows this many times `rtol`.
 _OWN_ALLOWANCE = 3
 _OWN_ALLOWANCE_IF_STIFF = 10
-# One that decays may grow again, so it is followed down to this share of its peak. That
-# costs an explicit solver little, and would cost a stiff one all its long steps.
-DEEPEST_DECAY = 1e-16
+# One that decays may grow again, so it is followed to `DEEPEST_DECAY` of its peak.
+# That would cost a stiff solver all its long steps, so there it is this share.
 _OWN_DEPTH_IF_STIFF = 1e-2
 # But if the whole position falls below this share of its travel, all floors fall with
 # it, down to `DEEPEST_DECAY`. That takes no more steps than its slowest mode needs.
@@ -63,7 +62,7 @@ def _infinite(like: Array) -> Array:
 
 class Scales(NamedTuple):
     travel: Float[Array, " parts"]  # The farthest that each has been from the start.
-    depth: Scalar  # The least share of its travel to which the position has fallen.
+    depth: Scalar  # The share of its travel to which the position has fallen.
     floors: Y  # The error that each coordinate may have at zero.
     troughs: Y  # The least size of each since it lost its digits, if it has.
     last_miss: Scalar  # The largest error that failed its own test in the last attempt.
@@ -229,8 +228,8 @@ def measure(
     depth, floors = old.depth, old.floors
     if now.is_stiff:
         share = jnp.maximum(sizes_of_movers[0] / travel[0], DEEPEST_DECAY)
-        depth = jnp.fmin(depth, share)
-        fall = jnp.where(has_atol, 1, depth / old.depth)
+        depth = jnp.fmin(share, _TOWARDS_ZERO)
+        fall = jnp.where(has_atol, 1, jnp.minimum(depth / old.depth, 1))
         floors = jax.tree.map(
             lambda x: jnp.minimum(x, fall * x + _underflow(x)), floors
         )

@@ -28,7 +28,8 @@ from ..._flow.base import AbstractFlow
 from ..._flow.parts import on_users_form, part_sizes, parts_of
 from ..._problem.base import Problem
 from ..._problem.objective import gradient
-from .error_scale import DEEPEST_DECAY, SHARES_FOLLOWED
+from ..flow_state import DEEPEST_DECAY
+from .error_scale import SHARES_FOLLOWED
 
 # The flow and the problem.
 Field = tuple[AbstractFlow, Problem]
