@@ -427,3 +427,17 @@ def test_default_rows_that_round_onto_one_another():
 def test_a_slow_decay_that_begins_after_a_fast_one_has_ended():
     path = ctopt.simulate(FLOW, Quadratic([1, 1e9]), single(1, 1), 30)
     close(float(path.w[0]) * np.exp(30), 1, 2e-3)
+
+
+@pytest.mark.parametrize(
+    "ramp", [RAMPS["clip"], lambda z: WIDTH * (1 + jnp.tanh(z / WIDTH)) / 2]
+)
+def test_narrow_strips_over_the_rows_of_a_data_set(ramp):
+    rows = np.eye(30)[np.arange(60) % 30]
+    shifts = np.linspace(-6, 2, 60)
+    f = lambda w: jnp.sum(w) - 0.9 * jnp.sum(ramp(rows @ w - shifts))
+    path = ctopt.simulate(FLOW, f, np.full(30, 3.0), 10)
+    # Each coordinate is held up by two strips, and by as much as its own flow shows.
+    alone = ctopt.simulate(FLOW, lambda w: w - 0.9 * ramp(w), 3.0, 10).w + 7
+    assert alone > WIDTH
+    close(path.w, -7 + 2 * alone, 1e-5)

@@ -240,13 +240,15 @@ class EnterStrips(AbstractPart):
 
     def __call__(self, attempt: Attempt, old: Control) -> Verdict:
         verdict = self.inner(attempt, old)
-        if attempt.report.clear_share is None:
+        clear = attempt.report.clear
+        if clear is None:
             return verdict
         new = verdict.control
-        h = attempt.report.clear_share * new.last_h
-        # A path that slides along kinks passes several in each step, and sees them.
-        cuts = verdict.keep & (attempt.report.clear_share < 1) & (old.slack == 1)
-        cuts &= (old.roughness <= _TOO_ROUGH) & (h > instant(attempt.t1))
+        # A path that slides along the kink of a norm passes it in each step.
+        may_slide = (old.slack > 1) | (old.roughness > _TOO_ROUGH)
+        share = jnp.minimum(clear.of_gates, jnp.where(may_slide, 1, clear.of_peaks))
+        h = share * new.last_h
+        cuts = verdict.keep & (share < 1) & (h > instant(attempt.t1))
         return verdict.with_control(h=jnp.where(cuts, h, new.h))._replace(
             keep=verdict.keep & ~cuts
         )

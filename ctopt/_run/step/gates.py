@@ -9,29 +9,37 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxtyping import Array, ArrayLike
 
 from ..._core.equations import apply, called_body, interpret, is_float_atom, is_lookup
 from ..._core.types import Y
 
-# In a model with more parameters than this, a longer result of a product is a layer or
-# a data set. One entry decides little there, and to read it costs much.
+# A longer result of a product than this is a layer or a data set. Those are read up to
+# a number of entries in all. Of more than that, some lie in their strips at any point,
+# where the error estimate sees them.
 _FEW = 16
+_MOST_IN_LAYERS = 4096
+# Alone, these bend once and make no strip. They are the losses of whole data sets.
+_SOFT_KINKS = ("logaddexp", "softplus", "log_sigmoid")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _LARGEST_OPERAND = 2**16
 _THRESHOLDS = ("max", "min", "lt", "le", "gt", "ge")
-_SATURATING = ("tanh", "logistic", "erf", "erfc", "atan", "exp", "exp2", "expm1")
+_SIGMOIDS = ("tanh", "logistic", "erf", "erfc", "atan")
+_EXPONENTIALS = ("exp", "exp2", "expm1")
 _EVEN = ("abs", "square", "integer_pow", "cosh")
 
 
 class Gates(NamedTuple):
     """The operands of all gates, at one state."""
 
-    levels: list[Array]  # A choice changes with their sign. Thresholds lie on axis 0.
+    # A choice changes with their sign. By source, and with thresholds along axis 0.
+    levels: dict[str, list[Array]]
     arguments: list[Array]  # A smooth gate acts where they are within 1 of zero,
     divisors: list[Array]  # or where these are small.
     centres: list[Array]  # Any of the above is extreme where one of these is zero.
+    activations: list[Array]  # Those of a layer's sigmoids, which its ends tell of.
 
 
 class _Moving(NamedTuple):
@@ -39,11 +47,12 @@ class _Moving(NamedTuple):
 
     value: ArrayLike
     centres: tuple[ArrayLike, ...] = ()  # Those on the way to it.
-    is_layer: bool = False
+    layer: int = 0  # The number of the last product on the way to it, if any.
+    part: str = ""  # Which slice it comes from. Equal slices have the same name.
 
     @property
-    def is_watched(self) -> bool:
-        return jnp.size(self.value) <= (_FEW if self.is_layer else _LARGEST_OPERAND)
+    def is_in_layer(self) -> bool:
+        return self.layer > 0 and jnp.size(self.value) > _FEW
 
 
 type _Operand = ArrayLike | _Moving
@@ -82,9 +91,13 @@ def _divisors(equation: JaxprEqn, divisor: _Operand) -> list[Array]:
 class _Reader:
     """Carries out a field's operations, and notes the gates among them."""
 
-    def __init__(self, is_small_model: bool):
-        self._is_small_model = is_small_model
-        self._gates = Gates(levels=[], arguments=[], divisors=[], centres=[])
+    def __init__(self) -> None:
+        self._num_products = 0
+        self._operands_at_zero: dict[int, ArrayLike] = {}
+        self._layers_read: dict[int, int] = {}  # With their sizes.
+        self._gates = Gates(
+            levels={}, arguments=[], divisors=[], centres=[], activations=[]
+        )
         self._centres: dict[int, ArrayLike] = {}
 
     @property
@@ -92,26 +105,59 @@ class _Reader:
         centres = list(map(jnp.asarray, self._centres.values()))
         return self._gates._replace(centres=centres)
 
+    def _has_room_for(self, x: _Moving) -> bool:
+        if not x.is_in_layer:
+            return jnp.size(x.value) <= _LARGEST_OPERAND
+        sizes = self._layers_read | {x.layer: jnp.size(x.value)}
+        return sum(sizes.values()) <= _MOST_IN_LAYERS
+
+    def _is_same_kink(self, equation: JaxprEqn, moving: list[_Moving]) -> bool:
+        """A ReLU compares one value with zero twice, once for its derivative."""
+        is_zero = lambda atom: isinstance(atom, Literal) and not np.any(atom.val)
+        if equation.primitive.name not in _THRESHOLDS or not any(
+            map(is_zero, equation.invars)
+        ):
+            return False
+        value = moving[0].value
+        is_known = id(value) in self._operands_at_zero
+        self._operands_at_zero[id(value)] = value
+        return is_known
+
     def _note(
         self, equation: JaxprEqn, operands: Sequence[_Operand], moving: list[_Moving]
     ) -> tuple[ArrayLike, ...]:
         """Note it if it is a gate, and give the centres on the way to its result."""
         name = equation.primitive.name
         behind = {id(x): x for operand in moving for x in operand.centres}
-        if not is_float_atom(equation.invars[0]):
+        if not is_float_atom(equation.invars[0]) or self._is_same_kink(
+            equation, moving
+        ):
             return tuple(behind.values())
-        is_product = name == "mul" and len(moving) == 2
-        if is_product or name in _EVEN + _SATURATING:
-            behind |= {id(x.value): x.value for x in moving}
         values = list(map(_plain, operands))
+        is_in_layer = any(x.is_in_layer for x in moving)
+        is_activation = is_in_layer and name in _SIGMOIDS
+        # In a layer, an exponential without a centre is a softmax's, and no bell.
+        is_smooth_gate = name in _SIGMOIDS + _EXPONENTIALS and not is_activation
+        is_smooth_gate &= bool(behind) or not is_in_layer
+        is_product = name == "mul" and len(moving) == 2
+        if is_smooth_gate or is_product or name in _EVEN:
+            behind |= {id(x.value): x.value for x in moving}
+
         levels = _levels(equation, values)
-        arguments = [jnp.asarray(values[0])] if name in _SATURATING else []
         divisors = _divisors(equation, operands[-1])
-        self._gates.levels.extend(levels)
-        self._gates.arguments.extend(arguments)
+        if levels:
+            source = max(f"{x.layer} {x.part}" for x in moving)
+            self._gates.levels.setdefault(source, []).extend(levels)
+        if is_activation:
+            self._gates.activations.append(jnp.asarray(values[0]))
+        if is_smooth_gate:
+            self._gates.arguments.append(jnp.asarray(values[0]))
         self._gates.divisors.extend(divisors)
-        if levels or arguments or divisors:
+        if levels or divisors or is_smooth_gate:
             self._centres.update(behind)
+        if levels or divisors or is_smooth_gate or is_activation:
+            sizes = {x.layer: jnp.size(x.value) for x in moving if x.is_in_layer}
+            self._layers_read.update(sizes)
         return tuple(behind.values())
 
     def __call__(
@@ -121,19 +167,28 @@ class _Reader:
             return []
         moving = [x for x in operands if isinstance(x, _Moving)]
         body = called_body(equation)
-        if moving and body is not None and not is_lookup(equation):
+        is_data_loss = equation.params.get("name") in _SOFT_KINKS and any(
+            x.is_in_layer for x in moving
+        )
+        if moving and body is not None and not (is_lookup(equation) or is_data_loss):
             return interpret(body, operands, self)  # pyright: ignore[reportArgumentType]
         results = apply(equation, list(map(_plain, operands)))
         if not moving:
             return results
-        is_watched = all(x.is_watched for x in moving)
+        is_watched = all(map(self._has_room_for, moving))
         centres = self._note(equation, operands, moving) if is_watched else ()
-        makes_layer = equation.primitive.name in _PRODUCTS and not self._is_small_model
-        is_layer = makes_layer or any(x.is_layer for x in moving)
-        return [_Moving(result, centres, is_layer) for result in results]
+        layer = max(x.layer for x in moving)
+        part = max(x.part for x in moving)
+        if equation.primitive.name in _PRODUCTS:
+            self._num_products += 1
+            layer = self._num_products
+            part = ""
+        if equation.primitive.name == "slice":
+            part += str(equation.params["start_indices"])
+        return [_Moving(result, centres, layer, part) for result in results]
 
 
-def read_gates(field: Jaxpr, num_parameters: int, y: Y) -> Gates:
-    reader = _Reader(is_small_model=num_parameters <= _FEW)
+def read_gates(field: Jaxpr, y: Y) -> Gates:
+    reader = _Reader()
     interpret(field, list(map(_Moving, jax.tree.leaves(y))), reader)  # pyright: ignore[reportArgumentType]
     return reader.gates

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from ..._core.compile import compiled
 from ..._core.loops import update_if
-from ..._core.tree import cast_like, size_of, without_derivatives
+from ..._core.tree import cast_like, without_derivatives
 from ..._core.types import Count, FlagLike, Scalar, SolverState, Y
 from ..._problem.base import Problem
 from ..._problem.memo import Memoized
@@ -24,7 +24,7 @@ from ..pieces import Epoch, Piece, piece_from
 from ..setup import Setup
 from .kinks import KinkWatch, watch_for_kinks
 from .stops import Path, RestartWatch, Stop, find_stop
-from .strips import share_before_strip
+from .strips import ClearShares, clear_shares
 from .tangent import Field, Tangent, first_tangent, step_tangent
 
 
@@ -34,7 +34,7 @@ class Report(NamedTuple):
     error: Y
     units: Scalar  # Of work, as the solver's `Price` counts it.
     rates: Rates | None
-    clear_share: Scalar | None  # Below 1 if the step leaps a narrow feature.
+    clear: ClearShares | None
     signal_error: Scalar | None = None  # The relative error of `until`.
     tangent_error: Scalar | None = None  # And that of a derivative.
     turns: Scalar | None = None  # How often a signal turns in this step.
@@ -120,7 +120,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             error=judged.error,
             units=jnp.asarray(units, t0.dtype),
             rates=self.solver.rates(term, without_derivatives(judged)),
-            clear_share=self._clear_share(term.t0, y0, judged.y),
+            clear=self._clear_shares(term.t0, y0, judged.y),
         )
         state = state._replace(inner=step.state)
 
@@ -148,10 +148,10 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             report = report._replace(next_switch=piece.stop)
         return step._replace(y=y1, error=report, state=state)
 
-    def _clear_share(self, clock: Scalar, y0: Y, y1: Y) -> Scalar | None:
+    def _clear_shares(self, clock: Scalar, y0: Y, y1: Y) -> ClearShares | None:
         setup, clock, y0, y1 = without_derivatives((self.setup, clock, y0, y1))
         field = lambda y: setup.flow(clock, y, setup.problem)
-        return share_before_strip(field, size_of(setup.flow.position(y0)), y0, y1)
+        return clear_shares(field, y0, y1)
 
     def _take(self, term: ExactStepTerm, y0: Y, inner: SolverState) -> Step:
         problem = self.setup.problem

@@ -6,6 +6,7 @@ them: in its middle, and where it crosses its first and last centre.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,17 @@ _LONGEST_CUT = 0.9
 _CUT_IF_ABRUPT = 0.4
 
 
+class ClearShares(NamedTuple):
+    """The share of a step that stops short of a feature or inside it, or else 1."""
+
+    of_gates: Scalar
+    of_peaks: Scalar  # Those of quotients, such as the kink of a norm.
+
+
+def _cut_if(flags: list[Array], like: Scalar) -> Scalar:
+    return jnp.where(any_entry(flags), _CUT_IF_ABRUPT, jnp.ones_like(like))
+
+
 def _crossing(before: Array, after: Array) -> Array:
     """At which fraction of the way each entry passes zero, or NaN."""
     return jnp.where((before > 0) != (after > 0), before / (before - after), jnp.nan)
@@ -40,8 +52,10 @@ def _joined(arrays: Sequence[Array], like: Scalar) -> Float[Array, " entries"]:
 def _between_thresholds(first: Gates, last: Gates, blur: Scalar) -> list[Array]:
     """The middle, for each entry that passes two thresholds, as in a `clip`."""
     by_shape = defaultdict(list)
-    for before, after in zip(first.levels, last.levels, strict=True):
-        by_shape[before.shape[1:]].append(_crossing(before, after).astype(blur.dtype))
+    for source, levels in first.levels.items():
+        for before, after in zip(levels, last.levels[source], strict=True):
+            crossing = _crossing(before, after).astype(blur.dtype)
+            by_shape[source, before.shape[1:]].append(crossing)
     middles = []
     for crossings in map(jnp.concatenate, by_shape.values()):
         if len(crossings) > 1:
@@ -66,43 +80,42 @@ def _least_size(first: Array, inside: Array, last: Array) -> Array:
     return jnp.where(has_zero, 0, jnp.nanmin(abs(values), axis=0))
 
 
-def _is_abrupt(first: Gates, inside: Gates, last: Gates) -> Flag:
+def _leaps_gate(before: Array, inside: Array, after: Array) -> Array:
     """Whether a smooth gate acts far more at one point of the step than at an end."""
-    flags = []
-    for a, x, b in zip(first.arguments, inside.arguments, last.arguments, strict=True):
-        least = jnp.maximum(_least_size(a, x, b), 1)
-        flags.append(_ABRUPT * least < jnp.maximum(abs(a), abs(b)))
-    for a, x, b in zip(first.divisors, inside.divisors, last.divisors, strict=True):
-        rounding = _ROUNDINGS * float(jnp.finfo(a.dtype).eps)
-        most = jnp.maximum(abs(a), abs(b))
-        # A pole is no strip: shorter steps would only land on it.
-        probed = jnp.nanmin(abs(x), axis=0) / most
-        fitted = _least_size(a, x, b) / most
-        flags.append((rounding**2 < probed) & (_ABRUPT * probed < 1))
-        flags.append((rounding < fitted) & (_ABRUPT * fitted < 1))
-    return any_entry(flags)
+    least = jnp.maximum(_least_size(before, inside, after), 1)
+    return _ABRUPT * least < jnp.maximum(abs(before), abs(after))
+
+
+def _leaps_peak(before: Array, inside: Array, after: Array) -> Array:
+    """The same of a divisor. A pole is no peak: shorter steps would only land on it."""
+    rounding = _ROUNDINGS * float(jnp.finfo(before.dtype).eps)
+    most = jnp.maximum(abs(before), abs(after))
+    probed = jnp.nanmin(abs(inside), axis=0) / most
+    fitted = _least_size(before, inside, after) / most
+    is_probed = (rounding**2 < probed) & (_ABRUPT * probed < 1)
+    return is_probed | ((rounding < fitted) & (_ABRUPT * fitted < 1))
+
+
+def _leaps_sigmoid(before: Array, after: Array) -> Array:
+    is_near = (before * after < 0) | (jnp.minimum(abs(before), abs(after)) < 1)
+    return is_near & (abs(after - before) > 2 * _ABRUPT)
 
 
 def _flips(first: Gates, inside: Gates, last: Gates) -> Flag:
     """Whether a choice inside the step differs from that at both its ends."""
-    levels = zip(first.levels, inside.levels, last.levels, strict=True)
-    flags = [(jnp.sign(a) * x < 0) & (jnp.sign(b) * x < 0) for a, x, b in levels]
-    return any_entry(flags)
+    flips = lambda a, x, b: (jnp.sign(a) * x < 0) & (jnp.sign(b) * x < 0)
+    return any_entry(jax.tree.map(flips, first.levels, inside.levels, last.levels))
 
 
-def share_before_strip(
-    field: Callable[[Y], Y], num_parameters: int, y0: Y, y1: Y
-) -> Scalar | None:
-    """The share of a step that ends inside a feature that the whole would leap, or 1.
-
-    It is None if the field has no such features.
-    """
+def clear_shares(field: Callable[[Y], Y], y0: Y, y1: Y) -> ClearShares | None:
+    """None if the field has no narrow features."""
     jaxpr = jax.make_jaxpr(field)(y0)
     if any(map(is_outside_jax, all_equations(jaxpr.eqns))):
         return None
-    read = lambda y: read_gates(jaxpr, num_parameters, y)
+    read = lambda y: read_gates(jaxpr, y)
     first = read(y0)
-    if not (first.centres or sum(map(len, first.levels)) > 1):
+    has_pairs = any(sum(map(len, x)) > 1 for x in first.levels.values())
+    if not (has_pairs or first.centres or first.activations):
         return None
     last = read(y1)
     change = subtract(y1, y0)
@@ -111,14 +124,22 @@ def share_before_strip(
     rounding = _ROUNDINGS * float(jnp.finfo(length.dtype).eps)
     blur = rounding * (1 + largest(moved) / length)  # As a share of the step.
     shares = [jnp.ones_like(blur), *_between_thresholds(first, last, blur)]
+    leaps = jax.tree.map(_leaps_sigmoid, first.activations, last.activations)
+    peaks = []
     if first.centres:
         crossings = _crossing(*(_joined(x.centres, blur) for x in (first, last)))
-        probes = jnp.stack(
-            [jnp.full_like(blur, 0.5), jnp.nanmin(crossings), jnp.nanmax(crossings)]
-        )
+        middle = jnp.full_like(blur, 0.5)
+        probes = jnp.stack([middle, jnp.nanmin(crossings), jnp.nanmax(crossings)])
         inside = jax.vmap(lambda at: read(combine((1, y0), (at, change))))(probes)
         flips = jax.vmap(_flips, (None, 0, None))(first, inside, last)
         shares.append(jnp.where(flips, probes, 1))
-        shares.append(jnp.where(_is_abrupt(first, inside, last), _CUT_IF_ABRUPT, 1))
-    share = jnp.nanmin(_joined(shares, blur))
-    return jnp.where((share < 1) & (blur < 1), jnp.minimum(share, _LONGEST_CUT), 1)
+        leaps += jax.tree.map(
+            _leaps_gate, first.arguments, inside.arguments, last.arguments
+        )
+        peaks = jax.tree.map(
+            _leaps_peak, first.divisors, inside.divisors, last.divisors
+        )
+    share = jnp.nanmin(_joined([*shares, _cut_if(leaps, blur)], blur))
+    share = jnp.where(share < 1, jnp.minimum(share, _LONGEST_CUT), 1)
+    found = ClearShares(of_gates=share, of_peaks=_cut_if(peaks, blur))
+    return jax.tree.map(lambda x: jnp.where(blur < 1, x, 1), found)
