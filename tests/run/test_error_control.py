@@ -441,3 +441,11 @@ def test_narrow_strips_over_the_rows_of_a_data_set(ramp):
     alone = ctopt.simulate(FLOW, lambda w: w - 0.9 * ramp(w), 3.0, 10).w + 7
     assert alone > WIDTH
     close(path.w, -7 + 2 * alone, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_path_that_slides_steadily_along_kinks(dtype):
+    f = lambda w: bowl(w - np.array([2, 0.3, -0.5], dtype)) + 3 * jnp.sum(abs(w))
+    path = ctopt.simulate(FLOW, f, np.ones(3, dtype), 3)
+    close(path.w, np.zeros(3), 5e-3)
+    assert "loosened" in path.message

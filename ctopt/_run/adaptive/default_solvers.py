@@ -22,10 +22,6 @@ from ..step.dense_cost import DenseCost, dense_cost
 from .opening import Origin, Run, state_like, values_of
 from .segment import FlowPlan
 
-# A change of solver waits for so many votes, and for more after each stiff spell.
-PATIENCE = 15
-PATIENCE_GROWTH = 8
-
 _DOPRI8_BELOW = 5e-6
 # Up to this size both explicit solvers share one compilation on a CPU, so that no
 # tolerance compiles anew. Room for the stages of both would slow a larger run down.

@@ -15,9 +15,9 @@ from ..._core.packing import Packed
 from ..._core.tree import bytes_of
 from ..._core.types import Count, Flag, Rows, Scalar
 from ..._solver.spectral import Spectral, Spectrum
+from ..step.halts import PATIENCE_GROWTH
 from .advance import advance, merge_rows
 from .default_solvers import (
-    PATIENCE_GROWTH,
     Choice,
     cost_of_dense,
     explicit_choice,

@@ -16,7 +16,8 @@ from ..._core.tree import size_of
 from ..._core.types import Y
 from ..._solver.adapt import for_adaptive_steps
 from ..deferral import current_deferral
-from .default_solvers import PATIENCE, first_choice
+from ..step.halts import PATIENCE
+from .default_solvers import first_choice
 from .legs import run_from_host
 from .opening import Origin, values_of
 from .result import FlowResult

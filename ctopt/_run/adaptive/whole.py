@@ -15,8 +15,9 @@ from ..._core.loops import update_if
 from ..._core.tree import cast_like, without_derivatives, zeros_like
 from ..._core.types import Flag, Scalar
 from ..._solver.base import AbstractSolver
+from ..step.halts import PATIENCE_GROWTH
 from .advance import Leg, advance, merge_rows
-from .default_solvers import PATIENCE_GROWTH, stiff_choice
+from .default_solvers import stiff_choice
 from .opening import Origin, Run, change_solver, open_run
 from .regrowth import has_regrown, with_regrowth
 from .result import FlowResult, result_of

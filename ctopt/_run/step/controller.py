@@ -47,10 +47,12 @@ LONG_WAY = 500
 _LOOSEST_RTOL = 1e-4
 _LOOSENING = 10
 _STEPS_BEFORE_LOOSENING = 1000
+_BEARABLE_STEPS = 10_000
 # Roughness counts retries that did not help, over about the last hundred steps.
 _ROUGHNESS_KEPT = 0.99
 ROUGH = 1.5
 _TOO_ROUGH = 5
+_NEEDLESSLY_SHORT = 1e-3  # The step times the fastest rate.
 
 # Diffrax moves a step's end onto t1 from within 100 roundings of it.
 _ROUNDINGS_FROM_END = 200
@@ -101,7 +103,8 @@ class Verdict(NamedTuple):
     keep: Flag
     control: Control
     halts: Flag
-    is_creeping: Flag
+    is_creeping: Flag  # These two are those of the `Measure`.
+    is_chattering: Flag
 
     def has_long_way(self, attempt: Attempt, steps: int = LONG_WAY) -> Flag:
         return attempt.end - attempt.t1 > steps * self.control.h
@@ -203,7 +206,13 @@ class ErrorControl(AbstractPart):
             steps=old.steps + 1,
             units=old.units + attempt.report.units.astype("int32"),
         )
-        return Verdict(keep, control, jnp.bool_(False), measured.is_creeping)
+        return Verdict(
+            keep,
+            control,
+            halts=jnp.bool_(False),
+            is_creeping=measured.is_creeping,
+            is_chattering=measured.is_chattering,
+        )
 
 
 class FollowGrowth(AbstractPart):
@@ -284,9 +293,18 @@ class LoosenAtKinks(AbstractPart):
         shrink = new.last_h / old.last_h
         was_retry = old.last_error > 1
         was_vain = was_retry & is_rough(new.last_error, old.last_error, shrink)
+        rates = attempt.report.rates
+        if rates is not None:
+            # No smooth field needs steps so far below all its time scales.
+            is_needless = (rates.decay >= 0) & (rates.decay < _NEEDLESSLY_SHORT)
+            was_vain |= verdict.keep & verdict.is_chattering & is_needless
         roughness = _ROUGHNESS_KEPT * old.roughness + was_vain.astype(shrink.dtype)
 
-        is_stalling = (roughness > _TOO_ROUGH) & (old.steps > _STEPS_BEFORE_LOOSENING)
+        steps_in_all = old.steps.astype(shrink.dtype) * attempt.end / attempt.t1
+        is_slow = (old.steps > _STEPS_BEFORE_LOOSENING) & (
+            steps_in_all > _BEARABLE_STEPS
+        )
+        is_stalling = (roughness > _TOO_ROUGH) & is_slow
         is_stalling |= (roughness > _TOO_ROUGH) & (new.h < instant(attempt.t1))
         has_room = self.tolerances.rtol * old.slack < _LOOSEST_RTOL / 2
         loosens = self.tolerances.may_loosen & has_room
@@ -353,7 +371,7 @@ class Controller(diffrax.AbstractStepSizeController):
         controller_state: _State,
     ) -> tuple[Flag, Scalar, Scalar, bool, _State, RESULTS]:
         attempt = Attempt(t0, t1, y0, y1_candidate, y_error, error_order, self.end)
-        keep, control, halts, _ = _judge(
+        keep, control, halts, *_ = _judge(
             self.part, without_derivatives(attempt), controller_state.control
         )
         t = jnp.where(keep, t1, t0)

@@ -44,6 +44,7 @@ _CANCELLATION = {4: 8, 8: 256}
 # A coordinate whose error proves to be noise is then allowed this many times that.
 _ABOVE_NOISE = 30
 _CREEP = 30
+_CHATTER = 0.1
 # A step with this relative error in a coordinate loses its digits. With that one, any
 # growth is the solver's own.
 _LOST = 1e-3
@@ -134,6 +135,7 @@ class Conditions(NamedTuple):
 class Measure(NamedTuple):
     error: Scalar  # In units of the tolerance.
     is_creeping: Flag  # Whether the position moved by no more than a few roundings.
+    is_chattering: Flag  # Whether its error is about as large as its move.
     kept: Scales  # If the step is kept,
     retried: Scales  # and if it is not.
 
@@ -225,17 +227,19 @@ def measure(
     is_noise &= ~has_atol & jnp.isfinite(miss)
     margin = jnp.where(is_noise, _ABOVE_NOISE, 0).astype(rtol.dtype)
     of_peak = jnp.where(has_atol, 0, _depth(now) * own_rtol)
+    is_chattering = jnp.any(errors > _CHATTER * strides)
     depth, floors = old.depth, old.floors
     if now.is_stiff:
         share = jnp.maximum(sizes_of_movers[0] / travel[0], DEEPEST_DECAY)
         depth = jnp.fmin(share, _TOWARDS_ZERO)
-        fall = jnp.where(has_atol, 1, jnp.minimum(depth / old.depth, 1))
+        fall = jnp.where(has_atol | is_chattering, 1, jnp.minimum(depth / old.depth, 1))
         floors = jax.tree.map(
             lambda x: jnp.minimum(x, fall * x + _underflow(x)), floors
         )
     return Measure(
         error=jnp.maximum(own_errors, jnp.where(has_atol, 0, by_part)).max(),
         is_creeping=strides[0] <= _CREEP * eps * sizes_of_movers[0],
+        is_chattering=is_chattering,
         kept=Scales(
             travel=travel,
             depth=depth,

@@ -16,6 +16,9 @@ from .controller import (
 )
 from .dense_cost import DenseCost
 
+# A change of solver waits for so many votes, and for more after each stiff spell.
+PATIENCE = 15
+PATIENCE_GROWTH = 8
 # An explicit solver needs about this many evaluations for each unit of h·ρ.
 _EXPLICIT_COST = 2.0
 _WAY_TO_START_OVER = 5000  # In steps.
@@ -55,8 +58,12 @@ class WatchStiffness(AbstractPart):
                 prefers_other |= verdict.is_creeping & verdict.keep
         against = jnp.where(attempt.report.rates.decay == UNKNOWN_RATE, 0.0, -1.0)
         votes = jnp.maximum(old.votes + jnp.where(prefers_other, 1.0, against), 0)
-        # A kink looks like stiffness to the estimate.
-        votes = jnp.where(verdict.control.roughness > ROUGH, 0, votes)
+        if not self.is_stiff:
+            # A kink looks like stiffness. A stiff spell that loosened has shown one.
+            is_known_kink = (self.patience > PATIENCE) & (old.slack > 1)
+            votes = jnp.where(
+                (verdict.control.roughness > ROUGH) | is_known_kink, 0, votes
+            )
         way = _WAY_TO_START_OVER if self.starts_over else LONG_WAY
         is_worth_it = verdict.has_long_way(attempt, way)
         votes = jnp.where(is_worth_it, votes, jnp.minimum(votes, self.patience - 1))
