@@ -13,6 +13,7 @@ jax.config.update("jax_enable_x64", True)
 GROUPS = {
     "flows": ["smooth", "stiff_small", "stiff_middle", "stiff_large", "rosenbrock"],
     "first_calls": ["first_calls"],
+    "accelerator": ["mid_sized", "large_networks"],
     "events": ["events"],
     "sweeps": ["sweeps"],
     "steps": ["lookahead", "optax_steps"],
