@@ -13,6 +13,8 @@ from .linear_model import LATE, check_linear_model, flow_matrices, step_matrices
 from .method import Method, as_method
 
 ROUNDING = 1e-12  # A radius this close to 1 is neutral.
+_NOISE = 2e-15  # And one this close is rounding alone.
+_STEEP = 1e6  # So many allowances below 1 just before a limit, it is sharp.
 _ROUNDINGS = 10  # Of the largest eigenvalue, by which any other may be off.
 
 # The search for the limit looks at this many steps at once. It starts with four such
@@ -231,18 +233,31 @@ def linear_limit(method: Method, values: np.ndarray, k: int = LATE) -> float:
     radii = _Radii(method)
     excess = lambda steps: radii(values, steps[:, None], k).max(-1) - 1
     steps = np.geomspace(*_likely_steps(values), _FIRST_GRIDS * _GRID)
+    limit = _first_above(ROUNDING, excess, steps)
+    if limit in (0, np.inf):
+        return limit
+    steps = np.linspace(0, limit, _GRID)[1:]
+    before = excess(steps)
+    if before[-2] < -_STEEP * ROUNDING:
+        return limit
+    # The radius only creeps past the allowance, so it passed 1 earlier, if ever below.
+    if before.min() < -_NOISE and before[-1] > _NOISE:
+        return _first_above(_NOISE, excess, steps[before.argmin() :])
+    return 0.0 if before[-_GRID // 10] > ROUNDING / 4 else limit
+
+
+def _first_above(
+    level: float, excess: Callable[[np.ndarray], np.ndarray], steps: np.ndarray
+) -> float:
     for _ in range(_ROUNDS):
-        grids = steps.reshape(-1, _GRID)
-        is_unstable = np.concatenate(list(map(excess, grids))) > ROUNDING
-        if is_unstable[0]:
+        is_above = excess(steps) > level
+        if is_above[0]:
             return 0.0
-        if not is_unstable.any():
+        if not is_above.any():
             return float("inf")
-        first = is_unstable.argmax()
+        first = is_above.argmax()
         steps = np.linspace(steps[first - 1], steps[first], _GRID)
-    # A radius that only creeps past the rounding allowance was above 1 all along.
-    creeps = excess(0.9 * steps[:1])[0] > ROUNDING / 4
-    return 0.0 if creeps else float(steps[0])
+    return float(steps[0])
 
 
 def growth_rates(flow: AbstractFlow, eigenvalues: Numbers, t: float) -> np.ndarray:

@@ -136,3 +136,9 @@ def test_the_eigenvalues_of_a_singular_hessian():
     limit = ctopt.max_stable_step(ctopt.gradient_descent(), eigenvalues)
     assert limit == pytest.approx(0.5)
     assert ctopt.max_stable_step(ctopt.gradient_descent(), [-3e-7, 0, 4]) < 1e-5
+
+
+@pytest.mark.parametrize("real", [1e-6, 1e-5])
+def test_a_nearly_imaginary_eigenvalue(real):
+    limit = ctopt.max_stable_step(ctopt.gradient_descent(), [real + 1j])
+    assert limit == pytest.approx(2 * real, rel=2e-3)
