@@ -67,6 +67,7 @@ class Control(NamedTuple):
     last_h: Scalar
     scales: Scales
     roughness: Scalar
+    pace: Scalar  # The time gained by an attempt, over about the last hundred.
     votes: Scalar  # The steps that spoke for the other kind of solver, less the rest.
     dense_votes: Scalar  # The same for taking up a dense solver, or for leaving it.
     steps: Count
@@ -82,6 +83,7 @@ class Control(NamedTuple):
             last_h=h,
             scales=scales,
             roughness=zero,
+            pace=zero,
             votes=zero,
             dense_votes=zero,
             steps=jnp.int32(0),
@@ -300,10 +302,12 @@ class LoosenAtKinks(AbstractPart):
             was_vain |= verdict.keep & verdict.is_chattering & is_needless
         roughness = _ROUGHNESS_KEPT * old.roughness + was_vain.astype(shrink.dtype)
 
-        steps_in_all = old.steps.astype(shrink.dtype) * attempt.end / attempt.t1
-        is_slow = (old.steps > _STEPS_BEFORE_LOOSENING) & (
-            steps_in_all > _BEARABLE_STEPS
-        )
+        progress = jnp.where(verdict.keep, new.last_h, 0)
+        pace = _ROUGHNESS_KEPT * old.pace + (1 - _ROUGHNESS_KEPT) * progress
+        steps_left = (attempt.end - attempt.t1) / pace
+        # A run that can end soon enough keeps all its accuracy.
+        is_bearable = (old.slack == 1) & (steps_left <= _BEARABLE_STEPS)
+        is_slow = (old.steps > _STEPS_BEFORE_LOOSENING) & ~is_bearable
         is_stalling = (roughness > _TOO_ROUGH) & is_slow
         is_stalling |= (roughness > _TOO_ROUGH) & (new.h < instant(attempt.t1))
         has_room = self.tolerances.rtol * old.slack < _LOOSEST_RTOL / 2
@@ -312,6 +316,7 @@ class LoosenAtKinks(AbstractPart):
         return verdict.with_control(
             slack=jnp.where(loosens, _LOOSENING * old.slack, old.slack),
             roughness=jnp.where(loosens, 0, roughness),
+            pace=pace,
         )
 
 
