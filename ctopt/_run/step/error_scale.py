@@ -171,7 +171,7 @@ def _own_rtol(rtol: Scalar, tolerances: Tolerances, now: Conditions) -> Scalar:
     return jnp.where(tolerances.has_atol, rtol, loosened)
 
 
-def _depth(now: Conditions) -> float:
+def _share_of_peak(now: Conditions) -> float:
     if now.follows_decay:
         return 0.0
     return _OWN_DEPTH_IF_STIFF if now.is_stiff else DEEPEST_DECAY
@@ -192,6 +192,14 @@ def _trough(old: Array, error: Array, size: Array) -> Array:
     is_lost = (abs(error) > _LOST * size) | jnp.isfinite(old)
     lowest = jnp.where(is_lost, jnp.minimum(old, size), old)
     return jnp.where(abs(error) > _UNSTABLE * size, size, lowest)
+
+
+def _after_fall(old: Scales, share: Scalar, stays: Flag) -> tuple[Scalar, Y]:
+    """The depth and the floors, once the position is at this share of its travel."""
+    depth = jnp.fmin(jnp.maximum(share, DEEPEST_DECAY), _TOWARDS_ZERO)
+    fall = jnp.where(stays, 1, jnp.minimum(depth / old.depth, 1))
+    lowered = lambda floor: jnp.minimum(floor, fall * floor + _underflow(floor))
+    return depth, jax.tree.map(lowered, old.floors)
 
 
 def measure(
@@ -226,16 +234,12 @@ def measure(
     is_noise = is_rough(miss, old.last_miss, now.h / now.last_h) & (old.last_miss > 0)
     is_noise &= ~has_atol & jnp.isfinite(miss)
     margin = jnp.where(is_noise, _ABOVE_NOISE, 0).astype(rtol.dtype)
-    of_peak = jnp.where(has_atol, 0, _depth(now) * own_rtol)
+    of_peak = jnp.where(has_atol, 0, _share_of_peak(now) * own_rtol)
     is_chattering = jnp.any(errors > _CHATTER * strides)
     depth, floors = old.depth, old.floors
     if now.is_stiff:
-        share = jnp.maximum(sizes_of_movers[0] / travel[0], DEEPEST_DECAY)
-        depth = jnp.fmin(share, _TOWARDS_ZERO)
-        fall = jnp.where(has_atol | is_chattering, 1, jnp.minimum(depth / old.depth, 1))
-        floors = jax.tree.map(
-            lambda x: jnp.minimum(x, fall * x + _underflow(x)), floors
-        )
+        share = sizes_of_movers[0] / travel[0]
+        depth, floors = _after_fall(old, share, stays=has_atol | is_chattering)
     return Measure(
         error=jnp.maximum(own_errors, jnp.where(has_atol, 0, by_part)).max(),
         is_creeping=strides[0] <= _CREEP * eps * sizes_of_movers[0],

@@ -61,9 +61,8 @@ class WatchStiffness(AbstractPart):
         if not self.is_stiff:
             # A kink looks like stiffness. A stiff spell that loosened has shown one.
             is_known_kink = (self.patience > PATIENCE) & (old.slack > 1)
-            votes = jnp.where(
-                (verdict.control.roughness > ROUGH) | is_known_kink, 0, votes
-            )
+            is_rough = verdict.control.roughness > ROUGH
+            votes = jnp.where(is_rough | is_known_kink, 0, votes)
         way = _WAY_TO_START_OVER if self.starts_over else LONG_WAY
         is_worth_it = verdict.has_long_way(attempt, way)
         votes = jnp.where(is_worth_it, votes, jnp.minimum(votes, self.patience - 1))
