@@ -22,7 +22,9 @@ _ROUNDINGS = 3
 # The noise is measured at so many points, so many roundings away.
 _NOISE_SAMPLES = 3
 _WOBBLE = 8
+# As shares of the largest curvature, after balancing and as it is.
 _CLEARLY_NEGATIVE = 0.05
+_NEGATIVE = 1e-4
 # Towards the minimum of |w|ᵖ, Newton's step leaves about a third of the slope, and goes
 # 1/(p − 1) of the way. So a step that leaves this much is lengthened, as for p ≤ 11.
 _SLOPE_LEFT = 0.1
@@ -79,8 +81,14 @@ def _leaves_saddle(matrix: Float[Array, "n n"], slope: Scalar, noise: Scalar) ->
     return jnp.any(is_negative & is_real)
 
 
+def _curves_down(matrix: Float[Array, "n n"]) -> Flag:
+    curvatures = jnp.linalg.eigvalsh(matrix)
+    return curvatures[0] < -_NEGATIVE * abs(curvatures).max()
+
+
 class NewtonStep(NamedTuple):
     step: Params
+    is_at_saddle: Flag  # Whether or not the slope leads away from it.
     work: int  # In gradients.
 
 
@@ -122,7 +130,10 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
         there, _ = ravel_pytree(problem.gradient(unravel(flat - step)))
         is_flattening = (scales * there) @ slope > _SLOPE_LEFT * (slope @ slope)
     step = jnp.where(is_flattening, _FLAT_MINIMUM * step, step)
-    if problem.is_objective:
-        step = jnp.where(_leaves_saddle(matrix[:-1], size, noise), jnp.inf, step)
     work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 2 * _NOISE_SAMPLES + 1
-    return NewtonStep(unravel(step), work)
+    if not problem.is_objective:
+        return NewtonStep(unravel(step), jnp.bool_(False), work)
+    step = jnp.where(_leaves_saddle(matrix[:-1], size, noise), jnp.inf, step)
+    # The way down may be one of which the slope has no digit yet.
+    is_at_saddle = _curves_down(arnoldi(jacobian, scatter_like(flat)).matrix[:-1])
+    return NewtonStep(unravel(step), is_at_saddle, work + krylov_size(size_of(w)))

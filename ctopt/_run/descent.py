@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .._core.faults import Check, Fault, Outcome, first_fault
 from .._core.legs import Pause
 from .._core.loops import update_if
-from .._core.tree import any_entry, largest, norm, subtract
+from .._core.tree import any_entry, dot, largest, norm, subtract
 from .._core.types import Count, CountLike, Flag, FlagLike, Params, Scalar, Y
 from .._method.method import Method, MethodState
 from .._problem.curvature import newton_step, rounding_noise
@@ -49,6 +49,12 @@ _OVERSHOT = Fault(
     "has overshot, perhaps onto a plateau. Lower the `step`.",
     "diverged",
 )
+_AT_SADDLE = Fault(
+    "After `max_steps` ({k}) the run is still at a saddle or a maximum, where the "
+    "gradient is too small to lead away. Move `w0` a little, as by random numbers in "
+    "place of zeros. To accept any point with a small gradient, give `tol`.",
+    "out of steps",
+)
 _STILL_FAR = Fault(
     "After `max_steps` ({k}) the gradient is small, but the objective is so flat in "
     "some direction that the minimizer is still far. Rescale the coordinates, as by "
@@ -71,6 +77,7 @@ class _Test(NamedTuple):
     slope: Scalar  # The gradient's norm.
     goal: Scalar
     has_converged: Flag
+    is_at_saddle: Flag
     next_k: Count  # No distance is estimated before this step.
     work: Count  # The gradients that it has taken in this leg.
 
@@ -111,7 +118,11 @@ def _is_near(w: Params, first: Params, left: Params) -> Flag:
         allowed = share * (abs(travel) + share * farthest) + digits * abs(x)
         return abs(left) > allowed
 
-    return ~any_entry(jax.tree.map(is_far, w, travel, left))
+    # A flat valley may lie across the axes, so its own direction is tested too.
+    length = norm(left)
+    along = jnp.nan_to_num(dot(travel, left) / length)
+    is_far_along = is_far(norm(w), along, largest(left))
+    return ~(any_entry(jax.tree.map(is_far, w, travel, left)) | is_far_along)
 
 
 def _tested(plan: DescentPlan, run: Descent, g: Params) -> _Test:
@@ -128,9 +139,11 @@ def _tested(plan: DescentPlan, run: Descent, g: Params) -> _Test:
         return test._replace(goal=goal, work=test.work + 1)
 
     def with_distance() -> _Test:
-        left, work = newton_step(problem, w, g)
+        left, is_at_saddle, work = newton_step(problem, w, g)
+        is_near = _is_near(w, flow.position(run.first_y), left)
         return test._replace(
-            has_converged=_is_near(w, flow.position(run.first_y), left),
+            has_converged=is_near & ~is_at_saddle,
+            is_at_saddle=is_at_saddle,
             next_k=k + k // _WAIT,
             work=test.work + work,
         )
@@ -160,7 +173,10 @@ def open_descent(
     slope = norm(plan.setup.problem.gradient(start.w))
     least = _DEFAULT_TOL[slope.dtype.itemsize] * jnp.minimum(slope, 1)
     zero = jnp.int32(0)
-    untested = _Test(slope, least, jnp.bool_(False), next_k=jnp.int32(-1), work=zero)
+    no = jnp.bool_(False)
+    untested = _Test(
+        slope, least, has_converged=no, is_at_saddle=no, next_k=jnp.int32(-1), work=zero
+    )
     return Descent(
         state=with_more_work(state, 1),
         test=untested,
@@ -214,6 +230,7 @@ def descend(plan: DescentPlan, run: Descent, limit: Count, budget: Count) -> Des
         outside,
         _OVERSHOT.when(test.has_converged & _has_risen(plan, run)),
         _OUT_OF_STEPS.when(~test.has_converged & (test.slope > test.goal)),
+        _AT_SADDLE.when(test.is_at_saddle),
         _STILL_FAR.when(~test.has_converged),
     ]
     return DescentLeg(

@@ -266,3 +266,23 @@ def test_updates_that_are_lost_in_rounding_are_no_convergence():
 def test_a_saddle_whose_slope_underflows_when_squared():
     f = lambda w: w[0] ** 2 + (w[1] ** 2 - 1) ** 2
     close(ctopt.minimize(DESCENT, f, np.float32([0, 1e-25])).w, [0, 1], 1e-3)
+
+
+@pytest.mark.parametrize("dtype, offset", [("float32", 1e-14), ("float64", 1e-40)])
+def test_a_saddle_whose_way_down_is_below_the_rounding_of_the_slope(dtype, offset):
+    f = lambda w: (w[0] - 3) ** 2 + (w[2] - 1) ** 2 / 5 + (w[1] ** 2 - 1) ** 2 / 100
+    run = ctopt.minimize(DESCENT, f, np.array([0, offset, 0], dtype))
+    close(run.w, [3, 1, 1], 1e-2)
+
+
+@pytest.mark.parametrize("w0", [[0.0, 0.0], [1.0, 0.0]])
+def test_a_run_that_stays_on_a_saddle_says_so(w0):
+    f = lambda w: w[0] ** 2 + (w[1] ** 2 - 1) ** 2
+    with pytest.raises(RuntimeError, match="saddle"):
+        ctopt.minimize(DESCENT, f, w0)
+
+
+def test_a_flat_valley_across_the_axes_from_far_away():
+    f = lambda w: (w[0] + w[1]) ** 2 + 1e-5 * (w[0] - w[1]) ** 2
+    run = ctopt.minimize(DESCENT, f, np.float32([100, 101]), throw=False)
+    assert not run.ok or abs(run.w).max() < 0.02
