@@ -16,12 +16,15 @@ from jaxtyping import Array, ArrayLike
 from ..._core.equations import apply, called_body, interpret, is_float_atom, is_lookup
 from ..._core.types import Y
 
-# A longer result of a product than this is a layer or a data set. Those are read up to
-# a number of entries in all. Of more than that, some lie in their strips at any point,
-# where the error estimate sees them.
+# A longer result of a product than this is a layer, or the rows of a data set.
 _FEW = 16
+# Hidden layers, with many units for each row, are read up to so many entries in all. Of
+# more, some lie in their strips at any point, where the error estimate sees them.
 _MOST_IN_LAYERS = 4096
-# Alone, these bend once and make no strip. They are the losses of whole data sets.
+# Rows can all be far from their strips at once. A sample of so many tells of that.
+_MOST_ROWS = 4096
+_SAMPLE = 256
+# In a layer these count as the kink that they smooth, and not as a bell.
 _SOFT_KINKS = ("logaddexp", "softplus", "log_sigmoid")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _LARGEST_OPERAND = 2**16
@@ -54,6 +57,10 @@ class _Moving(NamedTuple):
     def is_in_layer(self) -> bool:
         return self.layer > 0 and jnp.size(self.value) > _FEW
 
+    @property
+    def is_hidden(self) -> bool:
+        return self.is_in_layer and max(jnp.shape(self.value)) < jnp.size(self.value)
+
 
 type _Operand = ArrayLike | _Moving
 
@@ -62,18 +69,25 @@ def _plain(operand: _Operand) -> ArrayLike:
     return operand.value if isinstance(operand, _Moving) else operand
 
 
+def _sampled(x: ArrayLike) -> Array:
+    size = jnp.size(x)
+    if size <= _MOST_ROWS:
+        return jnp.asarray(x)
+    return jnp.ravel(x)[:: size // _SAMPLE]
+
+
 def _levels(equation: JaxprEqn, values: Sequence[ArrayLike]) -> list[Array]:
     name = equation.primitive.name
     if name in _THRESHOLDS:
-        return [jnp.subtract(*values)[None]]
+        return [_sampled(jnp.subtract(*values))[None]]
     if name == "clamp":
         low, x, high = values
-        return [jnp.subtract(x, bound)[None] for bound in (low, high)]
+        return [_sampled(jnp.subtract(x, bound))[None] for bound in (low, high)]
     if name == "sign":
-        return [jnp.asarray(values[0])[None]]
+        return [_sampled(values[0])[None]]
     if not is_lookup(equation):
         return []
-    knots, point = map(jnp.asarray, values)
+    knots, point = jnp.asarray(values[0]), _sampled(values[1])
     is_small = knots.size * point.size <= _LARGEST_OPERAND
     return [jax.vmap(lambda knot: point - knot)(knots)] if is_small else []
 
@@ -84,7 +98,7 @@ def _divisors(equation: JaxprEqn, divisor: _Operand) -> list[Array]:
     divides = name in ("div", "rsqrt") or is_negative_power
     # One without a centre passes through zero, which makes a pole and no bell.
     if divides and isinstance(divisor, _Moving) and divisor.centres:
-        return [jnp.asarray(divisor.value)]
+        return [_sampled(divisor.value)]
     return []
 
 
@@ -93,6 +107,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self._num_products = 0
+        self._soft_kinks = 0  # Those that enclose the operation at hand.
         self._operands_at_zero: dict[int, ArrayLike] = {}
         self._layers_read: dict[int, int] = {}  # With their sizes.
         self._gates = Gates(
@@ -102,12 +117,12 @@ class _Reader:
 
     @property
     def gates(self) -> Gates:
-        centres = list(map(jnp.asarray, self._centres.values()))
+        centres = list(map(_sampled, self._centres.values()))
         return self._gates._replace(centres=centres)
 
     def _has_room_for(self, x: _Moving) -> bool:
-        if not x.is_in_layer:
-            return jnp.size(x.value) <= _LARGEST_OPERAND
+        if not x.is_hidden:
+            return True
         sizes = self._layers_read | {x.layer: jnp.size(x.value)}
         return sum(sizes.values()) <= _MOST_IN_LAYERS
 
@@ -149,14 +164,14 @@ class _Reader:
             source = max(f"{x.layer} {x.part}" for x in moving)
             self._gates.levels.setdefault(source, []).extend(levels)
         if is_activation:
-            self._gates.activations.append(jnp.asarray(values[0]))
+            self._gates.activations.append(_sampled(values[0]))
         if is_smooth_gate:
-            self._gates.arguments.append(jnp.asarray(values[0]))
+            self._gates.arguments.append(_sampled(values[0]))
         self._gates.divisors.extend(divisors)
         if levels or divisors or is_smooth_gate:
             self._centres.update(behind)
         if levels or divisors or is_smooth_gate or is_activation:
-            sizes = {x.layer: jnp.size(x.value) for x in moving if x.is_in_layer}
+            sizes = {x.layer: jnp.size(x.value) for x in moving if x.is_hidden}
             self._layers_read.update(sizes)
         return tuple(behind.values())
 
@@ -167,15 +182,18 @@ class _Reader:
             return []
         moving = [x for x in operands if isinstance(x, _Moving)]
         body = called_body(equation)
-        is_data_loss = equation.params.get("name") in _SOFT_KINKS and any(
-            x.is_in_layer for x in moving
-        )
-        if moving and body is not None and not (is_lookup(equation) or is_data_loss):
-            return interpret(body, operands, self)  # pyright: ignore[reportArgumentType]
+        if moving and body is not None and not is_lookup(equation):
+            is_soft = equation.params.get("name") in _SOFT_KINKS
+            is_kink = is_soft and any(x.is_in_layer for x in moving)
+            self._soft_kinks += is_kink
+            results = interpret(body, operands, self)  # pyright: ignore[reportArgumentType]
+            self._soft_kinks -= is_kink
+            return results
         results = apply(equation, list(map(_plain, operands)))
         if not moving:
             return results
         is_watched = all(map(self._has_room_for, moving))
+        is_watched &= not self._soft_kinks or equation.primitive.name == "max"
         centres = self._note(equation, operands, moving) if is_watched else ()
         layer = max(x.layer for x in moving)
         part = max(x.part for x in moving)
