@@ -22,11 +22,13 @@ _COMPARISONS = ("lt", "le", "gt", "ge")
 _STAIRS = ("floor", "ceil", "round", "sign")
 # A larger operand is a table, in which a choice or a lookup has its own label.
 _MOST_BENDS = 256
+# In a step of up to so many roundings of t, the stages fall too far off their times.
+INSTANT = 32
 _WAVES = ("sin", "cos", "tan")
 # What these do of note, they do where their operand is near zero.
 _BENDS = (
     *("abs", "square", "integer_pow", "pow", "cosh", "sinh", "exp", "exp2", "expm1"),
-    *("tanh", "logistic", "erf", "erfc", "atan"),
+    *("tanh", "logistic", "erf", "erfc", "atan", "asinh", "cbrt"),
 )
 
 
@@ -144,6 +146,10 @@ def _find(jaxpr: Jaxpr, t: Scalar, only_jumps: bool) -> list[_Pair]:
     others = [_UNKNOWN] * (len(jaxpr.in_avals) - 1)
     interpret(jaxpr, [time, *others], visit)  # pyright: ignore[reportArgumentType]
     return found
+
+
+def roundings_between(first: Scalar, last: Scalar) -> Scalar:
+    return (last - first) / (float(jnp.finfo(last.dtype).eps) * abs(last))
 
 
 def switches_between(read: Reader | None, first: Scalar, last: Scalar) -> Flag:

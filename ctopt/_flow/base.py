@@ -84,8 +84,12 @@ class AbstractFlow(Module):
         return y
 
     def within_step(self, t0: Scalar, t1: Scalar) -> "AbstractFlow":
-        """The flow that a fixed step from `t0` to `t1` is to see."""
+        """The flow that a step is to see if it is fixed, or can't be any shorter."""
         return self
+
+    def missed_change(self, t0: Scalar, t1: Scalar) -> Scalar | None:
+        """The share of a coefficient that its slopes in this step fail to add up to."""
+        return None
 
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         """Reasons to refuse a run from `t0` to `t1`, each a `Fault(...).when(flag)`."""

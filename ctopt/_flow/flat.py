@@ -122,6 +122,13 @@ class FlatFlow(AbstractFlow):
         moved = self.flow.across(before, after, self.layout.unravel(y), f)
         return self.layout.ravel(moved)
 
+    def within_step(self, t0: Scalar, t1: Scalar) -> "FlatFlow":
+        flow = self.flow.within_step(t0, t1)
+        return self if flow is self.flow else FlatFlow(flow, self.layout)
+
+    def missed_change(self, t0: Scalar, t1: Scalar) -> Scalar | None:
+        return self.flow.missed_change(t0, t1)
+
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         return self.flow.check(t0, t1, v0)
 

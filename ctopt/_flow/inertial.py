@@ -21,6 +21,7 @@ from .coefficient import (
     from_right,
     is_singular,
     jump_between,
+    missed_share,
     slope,
 )
 
@@ -163,6 +164,11 @@ class ISHD(_AbstractDampedFlow):
         # The field holds β̇, of which a step's few stages must get the right sum.
         beta = bridged(self.beta, t0, t1)
         return self if beta is self.beta else eqx.tree_at(lambda f: f.beta, self, beta)
+
+    def missed_change(self, t0: Scalar, t1: Scalar) -> Scalar | None:
+        # β is the time over which γ would add as much to u, so that is its least scale.
+        least = abs(evaluate(self.gamma, from_right(t1))) * (t1 - t0)
+        return missed_share(self.beta, t0, t1, least)
 
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         speed = evaluate(self.kick, t0) if v0 is None else largest(v0)

@@ -34,6 +34,7 @@ class _TracedFlow(AbstractFlow):
     velocity_program: Program[Params] | None
     across_program: Program[Y] | None
     within_program: Program[Y] | None  # The field, given a fixed step's two ends too.
+    missed_program: Program[Scalar | None] | None
     has_inertia: bool = eqx.field(static=True)
 
     @property
@@ -73,6 +74,9 @@ class _TracedFlow(AbstractFlow):
         if self.within_program is None:
             return self
         return dataclasses.replace(self, field=eqx.Partial(self.within_program, t0, t1))
+
+    def missed_change(self, t0: Scalar, t1: Scalar) -> Scalar | None:
+        return None if self.missed_program is None else self.missed_program(t0, t1)
 
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         return self.checks[v0 is not None](t0, t1, v0) if self.checks else []
@@ -147,6 +151,7 @@ def _trace_flow(
             else None
         ),
         within_program=trace(within, t, t, t, y, problem) if has_within else None,
+        missed_program=trace(method("missed_change"), t, t) if has_within else None,
         has_inertia=flow.is_inertial,
     )
 

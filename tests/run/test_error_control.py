@@ -449,3 +449,61 @@ def test_a_path_that_slides_steadily_along_kinks(dtype):
     path = ctopt.simulate(FLOW, f, np.ones(3, dtype), 3)
     close(path.w, np.zeros(3), 5e-3)
     assert "loosened" in path.message
+
+
+STEEP = {
+    "root": lambda t, xp: xp.sqrt(xp.maximum(t - 1.25, 0)),
+    "cube root": lambda t, xp: 1.5 + xp.cbrt(t - 1.25),
+    "ramp": lambda t, xp: 1 + xp.tanh(1e4 * (t - 1.25)),
+    "cliff": lambda t, xp: 1 + xp.tanh(1e6 * (t - 1.25)),
+}
+
+
+@pytest.mark.parametrize(
+    "name, dtype, tolerance",
+    [*((name, "float32", 5e-5) for name in STEEP), ("cliff", "float64", 1e-9)],
+)
+def test_a_beta_that_is_steep_against_the_rounding_of_t(name, dtype, tolerance):
+    beta = STEEP[name]
+    printed = lambda t, y: [y[1], -(1 + beta(t, np)) * y[1] - y[0]]
+    y = [1, 0]
+    for span in [(0, 1.25), (1.25, 3)]:
+        y = solve_ivp(printed, span, y, "DOP853", rtol=1e-13, atol=1e-15).y[:, -1]
+    flow = ctopt.ISHD(1.0, lambda t: beta(t, jnp))
+    close(ctopt.simulate(flow, bowl, np.ones((), dtype), 3).w, y[0], tolerance)
+
+
+def test_noise_in_a_fast_beta_does_not_shorten_the_steps():
+    wave = lambda t: 0.01 + 0.01 * jnp.sin(100 * t)
+    path = ctopt.simulate(ctopt.ISHD(0.01, wave), bowl, np.float32(1), 20)
+    assert path.num_grads < 20_000
+
+
+ROW_WELLS = {
+    "bell": lambda r: -jnp.exp(-(r**2)),
+    "sigmoid": jnp.tanh,
+    "softplus": lambda r: jax.nn.softplus(r + 1) - jax.nn.softplus(r - 1),
+}
+
+
+@pytest.mark.parametrize("loss", ROW_WELLS.values(), ids=ROW_WELLS)
+def test_a_feature_that_all_rows_of_a_large_data_set_share(loss):
+    rows, targets = np.ones((6000, 1)), np.linspace(-0.5, 0.5, 6000)
+    f = lambda w: w[0] + 0.1 * jnp.mean(loss(1e3 * rows @ w - targets)) / 1e3
+    slope = jax.jit(jax.grad(f))
+    field = lambda t, w: -np.asarray(slope(w))
+    near = solve_ivp(field, (0, 0.1), [0.05], rtol=1e-11, atol=1e-13, max_step=1e-3)
+    close(ctopt.simulate(FLOW, f, [3.0], 10).w, near.y[0, -1] - 6.95, 1e-7)
+
+
+def test_a_large_hidden_layer_that_is_mostly_saturated():
+    random = np.random.default_rng(0)
+    inputs, labels = 30 * random.normal(size=(300, 2)), random.normal(size=300)
+    w0 = random.normal(size=(2, 20))
+    f = lambda w: jnp.mean((jnp.tanh(inputs @ w).mean(axis=1) - labels) ** 2)
+    slope = jax.jit(lambda w: jax.grad(f)(w.reshape(2, 20)).ravel())
+    field = lambda t, y: np.concatenate([y[40:], -np.asarray(slope(y[:40]))])
+    y0 = np.concatenate([w0.ravel(), np.ones(40)])
+    exact = solve_ivp(field, (0, 1), y0, rtol=1e-11, atol=1e-12, max_step=1e-3).y
+    path = ctopt.simulate(ctopt.ISHD(0.0), f, w0, 1, v0=np.ones((2, 20)))
+    close(path.w.ravel(), exact[:40, -1], 1e-7)

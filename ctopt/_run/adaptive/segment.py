@@ -36,6 +36,7 @@ from ..step.controller import (
     Controller,
     EnterStrips,
     ErrorControl,
+    FollowCoefficient,
     FollowGrowth,
     FollowSignal,
     LoosenAtKinks,
@@ -161,7 +162,7 @@ def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPar
         follows_decay=plan.follows_decay,
     )
     part = EnterStrips(FollowGrowth(part, tolerances.rtol, is_stiff))
-    part = LoosenAtKinks(part, tolerances)
+    part = FollowCoefficient(LoosenAtKinks(part, tolerances), tolerances.rtol)
     if plan.setup.until is not None or plan.restart is not None:
         part = FollowSignal(part)
     if plan.patience is not None:

@@ -37,6 +37,9 @@ _SIGNAL_ALLOWANCE = 10
 # The step times a rate of growth is at most this, and less for a tight tolerance.
 _LONGEST_GROWTH = 1.5
 _GROWTH_ALLOWANCE = 1000
+# Of the rule that sums a coefficient's slopes, and the noise in its values.
+_RULE_ORDER = 8
+_COEFFICIENT_ROUNDINGS = 100
 # A stiff solver sees growth only where a step begins, so it takes at least so many.
 _FEWEST_STIFF_STEPS = 20
 # How much a step may grow after `until` turned in it 0, 1, 2 and more times.
@@ -317,6 +320,35 @@ class LoosenAtKinks(AbstractPart):
             slack=jnp.where(loosens, _LOOSENING * old.slack, old.slack),
             roughness=jnp.where(loosens, 0, roughness),
             pace=pace,
+        )
+
+
+class FollowCoefficient(AbstractPart):
+    """Shortens a step in which a coefficient's slopes don't add up to its change.
+
+    Error estimates take the field for smooth, and see a hundredth of such a miss.
+    """
+
+    inner: AbstractPart
+    rtol: Scalar
+
+    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
+        verdict = self.inner(attempt, old)
+        missed, new = attempt.report.missed_change, verdict.control
+        if missed is None:
+            return verdict
+        noise = _COEFFICIENT_ROUNDINGS * float(jnp.finfo(missed.dtype).eps)
+        error = missed / (self.rtol + noise)
+        factor = jnp.maximum(_SAFETY * error ** (-1 / _RULE_ORDER), _LEAST_FACTOR)
+        # The field is not to blame, so nothing that the other parts saw is to count.
+        retry = old._replace(
+            h=jnp.minimum(factor, 0.5) * new.last_h, steps=new.steps, units=new.units
+        )
+        onward = new._replace(
+            h=jnp.minimum(new.h, jnp.maximum(factor * new.last_h, old.h))
+        )
+        return verdict._replace(
+            keep=verdict.keep & (error <= 1), control=where(error <= 1, onward, retry)
         )
 
 

@@ -13,8 +13,9 @@ from jaxtyping import PyTree
 
 from ..._core.compile import compiled
 from ..._core.loops import update_if
+from ..._core.switches import INSTANT, roundings_between
 from ..._core.tree import cast_like, without_derivatives
-from ..._core.types import Count, FlagLike, Scalar, SolverState, Y
+from ..._core.types import Count, Flag, FlagLike, Scalar, SolverState, Y
 from ..._problem.base import Problem
 from ..._problem.memo import Memoized
 from ..._problem.snapshot import count_gradients
@@ -35,6 +36,7 @@ class Report(NamedTuple):
     units: Scalar  # Of work, as the solver's `Price` counts it.
     rates: Rates | None
     clear: ClearShares | None
+    missed_change: Scalar | None  # See `AbstractFlow.missed_change`.
     signal_error: Scalar | None = None  # The relative error of `until`.
     tangent_error: Scalar | None = None  # And that of a derivative.
     turns: Scalar | None = None  # How often a signal turns in this step.
@@ -46,6 +48,7 @@ class MonitorState(NamedTuple):
     inner: SolverState
     piece: Piece | None  # If the coefficients have switches.
     extra_work: Count  # The gradients that crossing those took.
+    was_instant: Flag  # Then the solver's memory is that of another field.
     stop: Stop | None
     tangent: Tangent | None
     kinks: KinkWatch | None
@@ -87,6 +90,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             inner=inner,
             piece=piece,
             extra_work=jnp.int32(0),
+            was_instant=jnp.bool_(False),
             stop=Stop.none(elapsed, y) if may_stop else None,
             tangent=tangent,
             kinks=None if tangent is None else KinkWatch.start(elapsed),
@@ -96,6 +100,18 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         clocks = [self.epoch.clock + t0, self.epoch.clock + t1]
         first, last = clocks if piece is None else map(piece.clip, clocks)
         return ExactStepTerm(self.setup.flow, t0=first, t1=last, step=t1 - t0)
+
+    def _over_instant(self, term: ExactStepTerm) -> tuple[ExactStepTerm, Flag]:
+        """A step of a few roundings of t sees the flow that a fixed step would.
+
+        Its stages can't sum a steep coefficient's slope, and no shorter step could.
+        """
+        first, last = term.t0, term.t1
+        length = roundings_between(first, last)
+        is_instant = (length > 1) & (length <= INSTANT)
+        flow = self.setup.flow.within_step(first, jnp.where(is_instant, last, first))
+        step = jnp.where(is_instant, last - first, term.step)
+        return ExactStepTerm(flow, t0=first, t1=last, step=step), is_instant
 
     def step(
         self,
@@ -112,8 +128,16 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
 
     def _step(self, t0: Scalar, t1: Scalar, y0: Y, state: MonitorState) -> Step:
         term = self._term(state.piece, t0, t1)
-        step = self._take(term, y0, state.inner)
-        judged = step if state.tangent is None else self._repeat(term, y0, state.inner)
+        missed = self.setup.flow.missed_change(term.t0, term.t1)
+        is_stale = False
+        if missed is not None:
+            term, is_instant = self._over_instant(term)
+            is_stale = is_instant | state.was_instant
+            state = state._replace(was_instant=is_instant)
+            missed = jnp.where(roundings_between(term.t0, term.t1) > INSTANT, missed, 0)
+        start = (y0, state.inner, is_stale)
+        step = self._take(term, *start)
+        judged = step if state.tangent is None else self._repeat(term, *start)
         work = self.solver.work(step.state)
         units = 1 if work is None else work - self.solver.work(state.inner)  # pyright: ignore[reportOperatorIssue]
         report = Report(
@@ -121,6 +145,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             units=jnp.asarray(units, t0.dtype),
             rates=self.solver.rates(term, without_derivatives(judged)),
             clear=self._clear_shares(term.t0, y0, judged.y),
+            missed_change=missed,
         )
         state = state._replace(inner=step.state)
 
@@ -153,20 +178,25 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         field = lambda y: setup.flow(clock, y, setup.problem)
         return clear_shares(field, y0, y1)
 
-    def _take(self, term: ExactStepTerm, y0: Y, inner: SolverState) -> Step:
+    def _take(
+        self, term: ExactStepTerm, y0: Y, inner: SolverState, is_stale: FlagLike
+    ) -> Step:
         problem = self.setup.problem
         return Step(
-            *self.solver.step(term, term.t0, term.t1, y0, problem, inner, False)
+            *self.solver.step(term, term.t0, term.t1, y0, problem, inner, is_stale)
         )
 
-    def _repeat(self, term: ExactStepTerm, y0: Y, inner: SolverState) -> Step:
+    def _repeat(
+        self, term: ExactStepTerm, y0: Y, inner: SolverState, is_stale: FlagLike
+    ) -> Step:
         """The same step, apart from differentiation and from the code around it.
 
         Reverse mode takes each step again, by code that rounds in another way. If that
         tipped a step from kept to rejected, the derivative would lack the whole step.
         """
         frozen, term, start = without_derivatives((self, term, (y0, inner)))
-        step = frozen._take(term, *jax.lax.optimization_barrier(start))
+        y0, inner = jax.lax.optimization_barrier(start)
+        step = frozen._take(term, y0, inner, is_stale)
         return jax.lax.optimization_barrier(step)
 
     def _guard_derivative(
