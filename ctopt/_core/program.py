@@ -30,6 +30,7 @@ from .equations import (
 from .fingerprint import fingerprint, is_argument
 from .numpy_data import take
 from .reread import past_memory, update_inner_data
+from .stopped import is_stop, without_stops
 from .tracing import is_traced
 from .tree import bytes_of, cast_like, full_precision
 
@@ -122,8 +123,14 @@ class _Code:
 class _Source(Uncompiled):
     """What a program was traced from. Only pickling uses it."""
 
-    def __init__(self, function: Callable[..., PyTree], examples: tuple[PyTree, ...]):
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        examples: tuple[PyTree, ...],
+        is_field: bool,
+    ):
         self.function = function
+        self.is_field = is_field
         self.examples = examples
 
 
@@ -174,6 +181,10 @@ class Program[Result]:
     @property
     def has_custom_derivative(self) -> bool:
         return any(map(has_custom_derivative, self._form.code.equations))
+
+    @property
+    def has_stops(self) -> bool:
+        return any(map(is_stop, all_equations(self._form.code.equations)))
 
     @property
     def most_bytes(self) -> int:
@@ -243,7 +254,7 @@ def _restore(
     constants: list[ArrayLike],
     numbers: list[ArrayLike],
 ) -> Program:
-    form = trace(source.function, *source.examples)._form
+    form = trace(source.function, *source.examples, is_field=source.is_field)._form
     if form.code.outline() != outline:
         raise pickle.PicklingError(_HAS_CHANGED)
     return Program(form, constants, numbers, source)
@@ -272,9 +283,12 @@ def _own(constants: list[ArrayLike]) -> None:
 
 
 def trace[Result](
-    function: Callable[..., Result], *examples: PyTree
+    function: Callable[..., Result], *examples: PyTree, is_field: bool = False
 ) -> Program[Result]:
-    """`function` as it is now, for arguments like `examples`."""
+    """`function` as it is now, for arguments like `examples`.
+
+    A field, or a part of one, is differentiated through any `stop_gradient`.
+    """
     examples = abstract(examples)
     leaves, structure = jax.tree.flatten(examples)
     is_array = lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct)
@@ -294,12 +308,16 @@ def trace[Result](
         return jax.make_jaxpr(on_arrays)(*filter(is_array, leaves))
 
     jaxpr = past_memory(run_once)
+    if is_field:
+        jaxpr = without_stops(jaxpr)
     update_inner_data(jaxpr)
     code = _Code(jaxpr)
     constants = list(jaxpr.consts)
     del jaxpr  # `_own` must see whether anything else holds them.
     _own(constants)
-    source = Uncompiled() if is_traced(constants) else _Source(function, examples)
+    source = (
+        Uncompiled() if is_traced(constants) else _Source(function, examples, is_field)
+    )
     form = _Form(code=code, arguments=arguments, results=results[-1])
     return Program(form, constants, list(code.numbers()), source)
 

@@ -138,7 +138,7 @@ def _trace_flow(
         map(may_switch, flow.coefficients())
     )
     return _TracedFlow(
-        field=trace(functools.partial(_field, flow), t, y, problem),
+        field=trace(functools.partial(_field, flow), t, y, problem, is_field=True),
         inits=inits,
         checks=checks,
         position_program=None if flow.holds_position else trace(method("position"), y),
@@ -150,7 +150,9 @@ def _trace_flow(
             if overrides(flow, "across")
             else None
         ),
-        within_program=trace(within, t, t, t, y, problem) if has_within else None,
+        within_program=trace(within, t, t, t, y, problem, is_field=True)
+        if has_within
+        else None,
         missed_program=trace(method("missed_change"), t, t) if has_within else None,
         has_inertia=flow.is_inertial,
     )
@@ -164,7 +166,9 @@ def snapshot_flow(
         return flow
     if not is_foreign(flow):
         t = jax.ShapeDtypeStruct((), start.dtype)
-        as_program = lambda function: trace(functools.partial(evaluate, function), t)
+        as_program = lambda function: trace(
+            functools.partial(evaluate, function), t, is_field=True
+        )
         with_programs = trace_among(flow, flow.coefficients(), as_program)
         if not holds_foreign(with_programs):
             return with_programs
