@@ -111,6 +111,8 @@ class _Optimizer:
             raise ValueError("This optimizer needs `update(grads, state, params)`.")
         method, flow = self.method, self.method.flow
         stored, fixed = parameters_of(params)
+        if not jax.tree.leaves(stored):  # As in a group of `optax.partition`.
+            return updates, state._replace(count=state.count + 1)
         # In bfloat16, a small change of w would be lost before it is handed back.
         widen = lambda tree: jax.tree.map(_at_least_single, tree)
         w = widen(stored)

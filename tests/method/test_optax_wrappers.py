@@ -133,3 +133,11 @@ def test_a_flax_models_statistics_are_not_trained():
     graph, w0, rest = nnx.split(model, nnx.Param, ...)
     f = lambda w: loss(nnx.merge(graph, w, rest, copy=True))
     assert ctopt.iterate(DESCENT, f, w0, 0.1, 100).values[-1] < 1e-6
+
+
+def test_a_group_without_parameters():
+    own = ctopt.to_optax(ctopt.nesterov(0.9, sequence="lookahead"), 0.1)
+    params = {"w": jnp.ones(2)}
+    both = optax.partition({"none": own, "all": optax.sgd(0.5)}, {"w": "all"})
+    updates, _ = both.update(params, both.init(params), params)
+    np.testing.assert_allclose(updates["w"], -0.5)
