@@ -507,3 +507,29 @@ def test_a_large_hidden_layer_that_is_mostly_saturated():
     exact = solve_ivp(field, (0, 1), y0, rtol=1e-11, atol=1e-12, max_step=1e-3).y
     path = ctopt.simulate(ctopt.ISHD(0.0), f, w0, 1, v0=np.ones((2, 20)))
     close(path.w.ravel(), exact[:40, -1], 1e-7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_start_on_a_kink_whose_slope_is_that_of_the_other_side(dtype):
+    f = lambda w: (w + 2) ** 2 / 2 + abs(w) / 2
+    path = ctopt.simulate(FLOW, f, np.zeros((), dtype), 2)
+    close(path.w, 1.5 * np.expm1(-2), 1e-6)
+
+
+def test_a_lasso_path_that_slides_from_its_start():
+    f = lambda w: bowl(w - np.array([-2, -0.1, 2])) + jnp.sum(abs(w)) / 2
+    path = ctopt.simulate(FLOW, f, np.zeros(3), 2)
+    close(path.w, 1.5 * np.expm1(-2) * np.array([1, 0, -1]), 1e-3)
+
+
+@pytest.mark.parametrize("origin", [100, 1000])
+def test_a_small_motion_far_out_beside_a_large_one(origin):
+    f = lambda w: (w[0] - origin) ** 2 / 2 - 1000 * w[1]
+    path = ctopt.simulate(ctopt.ISHD(0.1), f, single(origin + 1, 0), 30)
+    close(path.w[0] - origin, oscillator(1, 0.1, 30), 5e-4)
+
+
+@pytest.mark.parametrize("centre", [500, 5000])
+def test_a_well_that_is_narrower_than_the_tolerance_holds_the_path(centre):
+    f = lambda w: jnp.log1p(((w - centre) / 0.1) ** 2) - w
+    close(ctopt.simulate(FLOW, f, np.float32(0), 1.1 * centre).w, centre, 0.1)

@@ -45,8 +45,9 @@ _BLOWN_UP = 100
 
 _CROSSED_KINK = Fault(
     "The path crosses a kink of the objective, or another jump of the field, so its "
-    "derivative has terms that differentiation misses. Smooth the kink, as softplus "
-    "does a ReLU, or differentiate `iterate`."
+    "derivative has terms that differentiation misses. For a second derivative, a jump "
+    "of the Hessian counts too, as in a Huber loss. Smooth the kink, as softplus does "
+    "a ReLU, or differentiate `iterate`."
 )
 _DIVERGED = Fault(
     "The flow diverged by t = {t}. Check the signs of the coefficients, and that the "

@@ -77,6 +77,7 @@ class FlowPlan(NamedTuple):
     follows_decay: bool = False  # Of each coordinate, all the way to underflow.
     # If the run is differentiated: in which leaves of its flow and problem.
     varied: PyTree[bool] | None = None
+    is_second_derivative: Flag | None = None
 
     @property
     def has_inner_rows(self) -> bool:
@@ -161,8 +162,9 @@ def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPar
         first_speed=flight.first_speed,
         follows_decay=plan.follows_decay,
     )
-    part = EnterStrips(FollowGrowth(part, tolerances.rtol, is_stiff))
-    part = FollowCoefficient(LoosenAtKinks(part, tolerances), tolerances.rtol)
+    part = EnterStrips(FollowGrowth(part, tolerances.rtol, is_stiff), tolerances.rtol)
+    part = LoosenAtKinks(part, tolerances)
+    part = FollowCoefficient(part, tolerances.rtol)
     if plan.setup.until is not None or plan.restart is not None:
         part = FollowSignal(part)
     if plan.patience is not None:
@@ -193,6 +195,7 @@ def monitor_for(plan: FlowPlan, state: FlowState, epoch: Epoch) -> Monitor:
         rtol=state.tolerances.rtol,
         restarts=restarts,
         varied=plan.varied,
+        is_second_derivative=plan.is_second_derivative,
     )
 
 

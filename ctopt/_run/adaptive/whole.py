@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from ..._core.faults import Check
 from ..._core.loops import update_if
@@ -78,6 +78,14 @@ def _in_one_leg(
     return leg._replace(outcome=with_regrowth(leg.outcome, t, has_failed))
 
 
+@jax.custom_jvp
+def _one_if_differentiated(arrays: list[Array]) -> Scalar:
+    """Unlike a test for tracers, this sees a derivative from outside a `jit` too."""
+    return jnp.float32(0)
+
+
+_one_if_differentiated.defjvp(lambda *_: (jnp.float32(1), jnp.float32(0)))
+
 _with_own_derivative = eqx.filter_custom_jvp(_in_one_leg)
 
 
@@ -88,9 +96,13 @@ def _(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Leg, L
     is_varied = lambda _, tangent: tangent is not None
     field = (plan.setup.flow, plan.setup.problem)
     varied = jax.tree.map(is_varied, field, (setup.flow, setup.problem))
+    floats = list(filter(eqx.is_inexact_array, jax.tree.leaves(primals)))
+    is_second = _one_if_differentiated(floats) > 0
 
     def run(plan: FlowPlan, origin: Origin, checks: Sequence[Check], _: object) -> Leg:
-        plan = plan._replace(varied=varied, patience=None, may_yield=None)
+        plan = plan._replace(
+            varied=varied, is_second_derivative=is_second, patience=None, may_yield=None
+        )
         return _in_one_leg(plan, origin, checks, stiff=None)
 
     return eqx.filter_jvp(run, primals, tangents)

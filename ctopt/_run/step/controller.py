@@ -19,7 +19,7 @@ from ..._core.tree import valued_at, where, without_derivatives
 from ..._core.types import Count, CountLike, Flag, Scalar, ScalarLike, Y
 from ..._flow.base import AbstractFlow
 from ..flow_state import Tolerances
-from .error_scale import Conditions, Move, Scales, is_rough, measure
+from .error_scale import CHATTER, Conditions, Move, Scales, is_rough, measure
 from .monitor import Report
 
 # A proportional part keeps the step from swinging at the edge of stability.
@@ -31,7 +31,6 @@ _MOST_FACTOR = 10
 _MOST_FIRST_FACTOR = 100
 _SMALLEST_ERROR = 1e-16
 _SAME_ERROR = 0.1
-_FLAT_START = 1e-2
 # `until` is held to this many times `rtol`: squares such as f double a relative error.
 _SIGNAL_ALLOWANCE = 10
 # The step times a rate of growth is at most this, and less for a tight tolerance.
@@ -40,6 +39,10 @@ _GROWTH_ALLOWANCE = 1000
 # Of the rule that sums a coefficient's slopes, and the noise in its values.
 _RULE_ORDER = 8
 _COEFFICIENT_ROUNDINGS = 100
+# A step that moves a gate may err by this share of its length, or so many `rtol`.
+_COARSE = 3e-4
+_SWAY_ALLOWANCE = 30
+_SHORTEST_CUT = 2  # In roundings of t.
 # A stiff solver sees growth only where a step begins, so it takes at least so many.
 _FEWEST_STIFF_STEPS = 20
 # How much a step may grow after `until` turned in it 0, 1, 2 and more times.
@@ -51,6 +54,10 @@ _LOOSEST_RTOL = 1e-4
 _LOOSENING = 10
 _STEPS_BEFORE_LOOSENING = 1000
 _BEARABLE_STEPS = 10_000
+# In this first share of a fully loosened run, a step of that share is short enough.
+_EARLY_SHARE = 1e-2
+_EARLY_STEP = 1e-6
+_MOST_SPEEDUP = 3
 # Roughness counts retries that did not help, over about the last hundred steps.
 _ROUGHNESS_KEPT = 0.99
 ROUGH = 1.5
@@ -109,7 +116,7 @@ class Verdict(NamedTuple):
     control: Control
     halts: Flag
     is_creeping: Flag  # These two are those of the `Measure`.
-    is_chattering: Flag
+    coarseness: Scalar
 
     def has_long_way(self, attempt: Attempt, steps: int = LONG_WAY) -> Flag:
         return attempt.end - attempt.t1 > steps * self.control.h
@@ -149,6 +156,10 @@ def instant(t: Scalar) -> Scalar:
     return _ROUNDINGS_FROM_END * float(jnp.finfo(t.dtype).eps) * abs(t)
 
 
+def _has_room(tolerances: Tolerances, slack: Scalar) -> Flag:
+    return tolerances.rtol * slack < _LOOSEST_RTOL / 2
+
+
 class ErrorControl(AbstractPart):
     """Keeps the estimated error within the tolerances."""
 
@@ -159,14 +170,20 @@ class ErrorControl(AbstractPart):
     first_speed: Scalar  # The largest entry of the slope at the origin.
     follows_decay: bool
 
+    def _least_step(self, travel: Scalar, attempt: Attempt, old: Control) -> Scalar:
+        """A path that slides from its start has no travel to measure errors by yet."""
+        is_loose = (old.slack > 1) & ~_has_room(self.tolerances, old.slack)
+        is_early = attempt.t1 < _EARLY_SHARE * attempt.end
+        is_stable = travel < _MOST_SPEEDUP * self.first_speed * attempt.t1
+        return jnp.where(is_loose & is_early & is_stable, _EARLY_STEP * attempt.end, 0)
+
     def _is_scale_free(
-        self, error: Scalar, h: Scalar, moved: Scalar, attempt: Attempt, old: Control
+        self, error: Scalar, h: Scalar, attempt: Attempt, old: Control
     ) -> Flag:
-        """Whether this is a start such as √t, whose relative error no step cuts."""
+        """Whether no step cuts the relative error, as at a kink or a start like √t."""
         is_first = jnp.all(old.scales.travel == 0) & (old.last_error > 1)
-        is_flat = h * self.first_speed <= _FLAT_START * moved
         is_same = abs(error / old.last_error - 1) < _SAME_ERROR
-        return is_first & is_flat & is_same & (h <= instant(attempt.end))
+        return is_first & is_same & (h <= instant(attempt.end))
 
     def _with_riders(self, error: Scalar, report: Report, slack: Scalar) -> Scalar:
         allowed = slack * jnp.maximum(self.tolerances.rtol, self.tolerances.atol)
@@ -195,12 +212,12 @@ class ErrorControl(AbstractPart):
         error = jnp.where(
             jnp.isnan(error), jnp.inf, jnp.maximum(error, _SMALLEST_ERROR)
         )
-        moved = measured.kept.travel.max()
-        is_scale_free = self._is_scale_free(error, h, moved, attempt, old)
+        is_scale_free = self._is_scale_free(error, h, attempt, old)
         error = jnp.where(is_scale_free, _SAFETY, error)
-        keep = error <= 1
+        least = self._least_step(measured.kept.travel.max(), attempt, old)
+        keep = (error <= 1) | ((h <= least) & jnp.isfinite(error))
 
-        next_h = h * _step_factor(error, attempt.error_order, old)
+        next_h = jnp.maximum(h * _step_factor(error, attempt.error_order, old), least)
         # A step that was cut short, by a row or the end, says little about the next.
         was_cut = keep & (h < old.h / 2)
         control = old._replace(
@@ -216,7 +233,7 @@ class ErrorControl(AbstractPart):
             control,
             halts=jnp.bool_(False),
             is_creeping=measured.is_creeping,
-            is_chattering=measured.is_chattering,
+            coarseness=measured.coarseness,
         )
 
 
@@ -251,6 +268,7 @@ class EnterStrips(AbstractPart):
     """Ends a step inside a narrow feature of the field, where its error can be seen."""
 
     inner: AbstractPart
+    rtol: Scalar
 
     def __call__(self, attempt: Attempt, old: Control) -> Verdict:
         verdict = self.inner(attempt, old)
@@ -260,9 +278,20 @@ class EnterStrips(AbstractPart):
         new = verdict.control
         # A path that slides along the kink of a norm passes it in each step.
         may_slide = (old.slack > 1) | (old.roughness > _TOO_ROUGH)
-        share = jnp.minimum(clear.of_gates, jnp.where(may_slide, 1, clear.of_peaks))
+        share = jnp.minimum(clear.of_gates, jnp.where(may_slide, 1, clear.of_norms))
+        rounding = float(jnp.finfo(share.dtype).eps) * attempt.t1
+        share = jnp.where(share * new.last_h > _SHORTEST_CUT * rounding, share, 1)
+        # Far from the start, the tolerance can be wider than a well.
+        is_coarse = verdict.coarseness > jnp.maximum(
+            _COARSE, _SWAY_ALLOWANCE * self.rtol
+        )
+        share = jnp.minimum(share, jnp.where(is_coarse, clear.of_sway, 1))
         h = share * new.last_h
-        cuts = verdict.keep & (share < 1) & (h > instant(attempt.t1))
+        cuts = (
+            verdict.keep
+            & (share < 1)
+            & (attempt.end - attempt.t0 > instant(attempt.end))
+        )
         return verdict.with_control(h=jnp.where(cuts, h, new.h))._replace(
             keep=verdict.keep & ~cuts
         )
@@ -302,7 +331,7 @@ class LoosenAtKinks(AbstractPart):
         if rates is not None:
             # No smooth field needs steps so far below all its time scales.
             is_needless = (rates.decay >= 0) & (rates.decay < _NEEDLESSLY_SHORT)
-            was_vain |= verdict.keep & verdict.is_chattering & is_needless
+            was_vain |= verdict.keep & (verdict.coarseness > CHATTER) & is_needless
         roughness = _ROUGHNESS_KEPT * old.roughness + was_vain.astype(shrink.dtype)
 
         progress = jnp.where(verdict.keep, new.last_h, 0)
@@ -313,8 +342,7 @@ class LoosenAtKinks(AbstractPart):
         is_slow = (old.steps > _STEPS_BEFORE_LOOSENING) & ~is_bearable
         is_stalling = (roughness > _TOO_ROUGH) & is_slow
         is_stalling |= (roughness > _TOO_ROUGH) & (new.h < instant(attempt.t1))
-        has_room = self.tolerances.rtol * old.slack < _LOOSEST_RTOL / 2
-        loosens = self.tolerances.may_loosen & has_room
+        loosens = self.tolerances.may_loosen & _has_room(self.tolerances, old.slack)
         loosens &= is_stalling & verdict.has_long_way(attempt)
         return verdict.with_control(
             slack=jnp.where(loosens, _LOOSENING * old.slack, old.slack),

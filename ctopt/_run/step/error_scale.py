@@ -4,8 +4,9 @@ A part of the state is the position or the velocity. Two tests must pass by defa
 
 1. A part's largest error, against how far the part has travelled. No unit, origin or
    idle coordinate changes that.
-2. Each coordinate of the position, more loosely, against its own size. So one that is
-   tiny, as near a saddle, keeps its digits beside large ones.
+2. Each coordinate of the position, more loosely, against its own size or its own way,
+   whichever is less. So one that is tiny, as near a saddle, keeps its digits beside
+   large ones, and so does one that moves little.
 
 With an `atol` there is the second test alone, in the usual form, on the whole state.
 """
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from ..._core.tree import shapes_of, subtract
+from ..._core.tree import shapes_of, subtract, where
 from ..._core.types import Flag, Scalar, Y
 from ..._flow.base import AbstractFlow
 from ..._flow.parts import from_parts, part_sizes, parts_of
@@ -44,7 +45,7 @@ _CANCELLATION = {4: 8, 8: 256}
 # A coordinate whose error proves to be noise is then allowed this many times that.
 _ABOVE_NOISE = 30
 _CREEP = 30
-_CHATTER = 0.1
+CHATTER = 0.1  # The coarseness of a step that is mostly error.
 # A step with this relative error in a coordinate loses its digits. With that one, any
 # growth is the solver's own.
 _LOST = 1e-3
@@ -135,7 +136,7 @@ class Conditions(NamedTuple):
 class Measure(NamedTuple):
     error: Scalar  # In units of the tolerance.
     is_creeping: Flag  # Whether the position moved by no more than a few roundings.
-    is_chattering: Flag  # Whether its error is about as large as its move.
+    coarseness: Scalar  # Its error as a share of its move.
     kept: Scales  # If the step is kept,
     retried: Scales  # and if it is not.
 
@@ -184,6 +185,10 @@ def lost_below(rtol: Scalar, is_stiff: bool) -> Scalar:
     return DEEPEST_DECAY * _OWN_ALLOWANCE * rtol / _LOST
 
 
+def _way_come(origin: Array, y0: Array, y1: Array) -> Array:
+    return jnp.maximum(abs(y0 - origin), abs(y1 - origin))
+
+
 def _raised(floors: Y, factor: Scalar, by: Y) -> Y:
     return jax.tree.map(lambda floor, x: jnp.fmax(floor, factor * x), floors, by)
 
@@ -216,7 +221,11 @@ def measure(
     if_moved = lambda size, shift: jnp.where(shift == 0, 0, size)
     if_visible = lambda error, y: jnp.where(abs(error) <= eps * abs(y), 0, error)
     own = lambda error, floor, size: _ratio(error, floor + own_rtol * size)
-    ratios = jax.tree.map(own, move.error, old.floors, sizes)
+    # Far from the origin, a coordinate's size says nothing of its motion.
+    ways = jax.tree.map(_way_come, move.origin, move.y0, move.y1)
+    capped = lambda size, way: jnp.minimum(size, way + eps / own_rtol * size)
+    own_sizes = where(has_atol, sizes, jax.tree.map(capped, sizes, ways))
+    ratios = jax.tree.map(own, move.error, old.floors, own_sizes)
     misses = jax.tree.map(lambda e, r: jnp.where(r > 1, abs(e), 0), move.error, ratios)
     strides, distances, sizes_of_movers, errors, own_errors, part_misses = part_sizes(
         flow,
@@ -235,19 +244,19 @@ def measure(
     is_noise &= ~has_atol & jnp.isfinite(miss)
     margin = jnp.where(is_noise, _ABOVE_NOISE, 0).astype(rtol.dtype)
     of_peak = jnp.where(has_atol, 0, _share_of_peak(now) * own_rtol)
-    is_chattering = jnp.any(errors > _CHATTER * strides)
+    coarseness = _ratio(errors, strides).max()
     depth, floors = old.depth, old.floors
     if now.is_stiff:
         share = sizes_of_movers[0] / travel[0]
-        depth, floors = _after_fall(old, share, stays=has_atol | is_chattering)
+        depth, floors = _after_fall(old, share, stays=has_atol | (coarseness > CHATTER))
     return Measure(
         error=jnp.maximum(own_errors, jnp.where(has_atol, 0, by_part)).max(),
         is_creeping=strides[0] <= _CREEP * eps * sizes_of_movers[0],
-        is_chattering=is_chattering,
+        coarseness=coarseness,
         kept=Scales(
             travel=travel,
             depth=depth,
-            floors=_raised(floors, of_peak, sizes),
+            floors=_raised(floors, of_peak, own_sizes),
             troughs=jax.tree.map(_trough, old.troughs, move.error, sizes),
             last_miss=jnp.zeros_like(miss),
         ),

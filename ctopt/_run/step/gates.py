@@ -31,6 +31,7 @@ _LARGEST_OPERAND = 2**16
 _THRESHOLDS = ("max", "min", "lt", "le", "gt", "ge")
 _SIGMOIDS = ("tanh", "logistic", "erf", "erfc", "atan")
 _EXPONENTIALS = ("exp", "exp2", "expm1")
+_ROOTS = ("sqrt", "rsqrt", "pow", "abs")
 _EVEN = ("abs", "square", "integer_pow", "cosh")
 
 
@@ -41,6 +42,7 @@ class Gates(NamedTuple):
     levels: dict[str, list[Array]]
     arguments: list[Array]  # A smooth gate acts where they are within 1 of zero,
     divisors: list[Array]  # or where these are small.
+    norms: list[Array]  # Divisors from a root. They make a kink sooner than a bell.
     centres: list[Array]  # Any of the above is extreme where one of these is zero.
     activations: list[Array]  # Those of a layer's sigmoids, which its ends tell of.
 
@@ -52,6 +54,7 @@ class _Moving(NamedTuple):
     centres: tuple[ArrayLike, ...] = ()  # Those on the way to it.
     layer: int = 0  # The number of the last product on the way to it, if any.
     part: str = ""  # Which slice it comes from. Equal slices have the same name.
+    has_root: bool = False  # On the way to it.
 
     @property
     def is_in_layer(self) -> bool:
@@ -111,7 +114,7 @@ class _Reader:
         self._operands_at_zero: dict[int, ArrayLike] = {}
         self._layers_read: dict[int, int] = {}  # With their sizes.
         self._gates = Gates(
-            levels={}, arguments=[], divisors=[], centres=[], activations=[]
+            levels={}, arguments=[], divisors=[], norms=[], centres=[], activations=[]
         )
         self._centres: dict[int, ArrayLike] = {}
 
@@ -167,7 +170,8 @@ class _Reader:
             self._gates.activations.append(_sampled(values[0]))
         if is_smooth_gate:
             self._gates.arguments.append(_sampled(values[0]))
-        self._gates.divisors.extend(divisors)
+        is_norm = name in _ROOTS or moving[-1].has_root
+        (self._gates.norms if is_norm else self._gates.divisors).extend(divisors)
         if levels or divisors or is_smooth_gate:
             self._centres.update(behind)
         if levels or divisors or is_smooth_gate or is_activation:
@@ -203,7 +207,8 @@ class _Reader:
             part = ""
         if equation.primitive.name == "slice":
             part += str(equation.params["start_indices"])
-        return [_Moving(result, centres, layer, part) for result in results]
+        has_root = equation.primitive.name in _ROOTS or any(x.has_root for x in moving)
+        return [_Moving(result, centres, layer, part, has_root) for result in results]
 
 
 def read_gates(field: Jaxpr, y: Y) -> Gates:

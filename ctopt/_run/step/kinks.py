@@ -1,19 +1,22 @@
 """Notice where a run that is differentiated crosses a jump of its field.
 
 The instant of the crossing moves with the start and the parameters. That adds a term
-to the path's derivative, which automatic differentiation can't see.
+to the path's derivative, which automatic differentiation can't see. A jump of the
+field's Jacobian does the same to the second derivative.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core.linear import linearized, may_jump, mode_of
+from ..._core.linear import Map, linearized, may_jump, mode_of
 from ..._core.loops import update_if
 from ..._core.tree import combine, scatter_like, subtract
 from ..._core.types import Flag, Scalar, Y
+from ..._flow.base import AbstractFlow
 from ..._flow.parts import part_sizes
 from .tangent import Field
 
@@ -41,13 +44,11 @@ class KinkWatch(NamedTuple):
         return cls(jnp.bool_(False), jnp.full_like(like, jnp.inf))
 
 
-def _crosses_kink(field: Field, clock: Scalar, y0: Y, y1: Y, rtol: Scalar) -> Flag:
-    """Whether the field changes by more than its Jacobian explains."""
-    flow, problem = field
-    slope = lambda y: flow(clock, y, problem)
+def _jumps(slope: Map, flow: AbstractFlow, y0: Y, y1: Y, rtol: Scalar) -> Flag:
+    """Whether it changes by more than its Jacobian explains."""
     mode = mode_of(slope, y0)
     change = subtract(y1, y0)
-    dtype = clock.dtype
+    dtype = rtol.dtype
     rate_at = lambda s: linearized(slope, combine((1, y0), (s, change)), mode)(change)
     rates = jax.lax.map(rate_at, jnp.asarray(_NODES, dtype))
 
@@ -75,14 +76,20 @@ def watch_for_kinks(
     h: Scalar,
     ends: tuple[Y, Y],
     rtol: Scalar,
+    is_second_derivative: Flag,
 ) -> KinkWatch:
     flow, problem = field
-    if not may_jump(lambda y: flow(clock, y, problem), ends[0]):
-        return old
-    is_due = (h < _SHORTENED * old.recent_h) & ~old.has_crossed
-    crosses = lambda: _crosses_kink(field, clock, *ends, rtol)
+    y0, y1 = ends
+    slope = lambda y: flow(clock, y, problem)
+    rate = lambda y: linearized(slope, y, mode_of(slope, y0))(subtract(y1, y0))
+    has_crossed = old.has_crossed
+    for function, matters in [(slope, True), (rate, is_second_derivative)]:
+        if may_jump(function, y0):
+            is_due = matters & (h < _SHORTENED * old.recent_h) & ~has_crossed
+            crosses = functools.partial(_jumps, function, flow, y0, y1, rtol)
+            has_crossed = update_if(is_due, crosses, has_crossed)
     recent = jnp.where(jnp.isinf(old.recent_h), _FIRST_STEP_COUNTS * h, old.recent_h)
     return KinkWatch(
-        has_crossed=update_if(is_due, crosses, old.has_crossed),
+        has_crossed=has_crossed,
         recent_h=jnp.maximum(h, _MEMORY_OF_STEPS * recent),
     )

@@ -69,6 +69,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     rtol: Scalar
     restarts: RestartWatch | None
     varied: PyTree[bool] | None  # See `FlowPlan`.
+    is_second_derivative: Flag | None
 
     @property
     def interpolation_cls(self) -> Callable[..., diffrax.AbstractLocalInterpolation]:
@@ -204,6 +205,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
     ) -> tuple[MonitorState, Scalar]:
         """The state with its tangent stepped, and the relative error of that."""
         assert state.tangent is not None and state.kinks is not None
+        assert self.is_second_derivative is not None
 
         def take_step(field: Field, y: Y) -> tuple[Y, Y]:
             flow, f = field
@@ -215,7 +217,13 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         field = (self.setup.flow, self.setup.problem)
         tangent, error = step_tangent(take_step, field, self.varied, state.tangent, y0)
         kinks = watch_for_kinks(
-            field, state.kinks, term.t1, term.step, (y0, y1), self.rtol
+            field,
+            state.kinks,
+            term.t1,
+            term.step,
+            (y0, y1),
+            self.rtol,
+            self.is_second_derivative,
         )
         return state._replace(tangent=tangent, kinks=kinks), error
 

@@ -22,6 +22,9 @@ from .gates import Gates, read_gates
 
 # What goes into a smooth gate may change by at most this factor in a step.
 _ABRUPT = 3
+_SWAY = 0.1
+# A sway counts in a move of this share of `_ROUNDINGS`.
+_LEAST_SWAY = 0.1
 # Two thresholds within so many roundings are one, and a divisor within as many is 0.
 _ROUNDINGS = 100
 # A step that is cut keeps at most this share, so that retries make progress.
@@ -33,7 +36,8 @@ class ClearShares(NamedTuple):
     """The share of a step that stops short of a feature or inside it, or else 1."""
 
     of_gates: Scalar
-    of_peaks: Scalar  # Those of quotients, such as the kink of a norm.
+    of_norms: Scalar
+    of_sway: Scalar  # For a coarse step, which must hardly move a gate.
 
 
 def _cut_if(flags: list[Array], like: Scalar) -> Scalar:
@@ -101,6 +105,14 @@ def _leaps_sigmoid(before: Array, after: Array) -> Array:
     return is_near & (abs(after - before) > 2 * _ABRUPT)
 
 
+def _sways(first: Gates, last: Gates) -> list[Array]:
+    sways = lambda least: lambda a, b: abs(b - a) > _SWAY * jnp.maximum(abs(a), least)
+    return [
+        *map(sways(1), first.arguments, last.arguments),
+        *map(sways(0), first.divisors, last.divisors),
+    ]
+
+
 def _flips(first: Gates, inside: Gates, last: Gates) -> Flag:
     """Whether a choice inside the step differs from that at both its ends."""
     flips = lambda a, x, b: (jnp.sign(a) * x < 0) & (jnp.sign(b) * x < 0)
@@ -138,10 +150,14 @@ def clear_shares(field: Callable[[Y], Y], y0: Y, y1: Y) -> ClearShares | None:
         leaps += jax.tree.map(
             _leaps_gate, first.arguments, inside.arguments, last.arguments
         )
-        peaks = jax.tree.map(
-            _leaps_peak, first.divisors, inside.divisors, last.divisors
-        )
+        leaps += map(_leaps_peak, first.divisors, inside.divisors, last.divisors)
+        peaks += map(_leaps_peak, first.norms, inside.norms, last.norms)
     share = jnp.nanmin(_joined([*shares, _cut_if(leaps, blur)], blur))
     share = jnp.where(share < 1, jnp.minimum(share, _LONGEST_CUT), 1)
-    found = ClearShares(of_gates=share, of_peaks=_cut_if(peaks, blur))
-    return jax.tree.map(lambda x: jnp.where(blur < 1, x, 1), found)
+    return ClearShares(
+        of_gates=jnp.where(blur < 1, share, 1),
+        of_norms=jnp.where(blur < 1, _cut_if(peaks, blur), 1),
+        of_sway=jnp.where(
+            _LEAST_SWAY * blur < 1, _cut_if(_sways(first, last), blur), 1
+        ),
+    )
