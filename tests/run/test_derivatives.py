@@ -126,3 +126,40 @@ def test_a_rate_of_contraction_keeps_its_digits():
 def test_the_derivative_in_the_end_of_a_run_of_no_length():
     end = lambda t1: ctopt.simulate(ctopt.GradientFlow(), bowl, 2.0, t1).w
     close(jax.grad(end)(0.0), -2)
+
+
+def _bootstrapped(w, target=0.0):
+    return (w - target - jax.lax.stop_gradient(w) / 2) ** 2 / 2
+
+
+def _bootstrapped_in_a_loop(w):
+    add = lambda _, total: total + _bootstrapped(w) / 2
+    return jax.lax.fori_loop(0, 2, add, 0.0)
+
+
+@pytest.mark.parametrize("f", [_bootstrapped, _bootstrapped_in_a_loop])
+def test_a_path_depends_on_what_its_objective_stops(f):
+    end = lambda w0: ctopt.simulate(ctopt.GradientFlow(), f, w0, 2).w
+    assert jax.jacfwd(end)(1.0) == pytest.approx(np.exp(-1), rel=1e-8)
+
+
+def test_a_minimizer_depends_on_what_its_objective_stops():
+    def best(target, stopped):
+        f = lambda w: _bootstrapped(w, target + jax.lax.stop_gradient(stopped))
+        return ctopt.minimize(ctopt.gradient_descent(), f, 0.0, 0.5).w
+
+    assert jax.grad(best, (0, 1))(1.0, 1.0) == pytest.approx((2, 0))
+
+
+def test_a_beta_has_its_slope_behind_a_stop():
+    end = lambda beta: ctopt.simulate(ctopt.ISHD(1.0, beta), jnp.square, 1.0, 5).w
+    stopped = end(lambda t: jax.lax.stop_gradient(t / 5))
+    assert stopped == pytest.approx(end(lambda t: t / 5))
+
+
+def test_a_second_derivative_across_a_jump_of_the_hessian_is_refused():
+    huber = lambda w: jnp.where(abs(w) < 1, w**2 / 2, abs(w) - 0.5)
+    end = lambda w0, t1: ctopt.simulate(ctopt.GradientFlow(), huber, w0, t1).w
+    assert jax.hessian(end)(2.0, 0.5) == 0
+    with pytest.raises(Exception, match="jump of the Hessian"):
+        jax.hessian(end)(2.0, 3.0)
