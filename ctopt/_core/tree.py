@@ -17,7 +17,8 @@ from .types import CountLike, Flag, FlagLike, Rows, Scalar, ScalarLike
 _GOLDEN_RATIO = 0.618034
 _NUMBERS_A_BLOCK = 2**20
 _LARGEST_BLOCK = 32
-_FEW_LEAVES = 4
+# With more, code that is written out for each leaf takes too long to compile.
+FEW_LEAVES = 4
 
 
 def dtype_of(tree: PyTree[ArrayLike]) -> np.dtype:
@@ -100,7 +101,7 @@ def _few_arrays(tree: PyTree[Array]) -> list[Array]:
     """
     leaves = jax.tree.leaves(tree)
     is_uniform = len({jnp.result_type(leaf) for leaf in leaves}) == 1
-    if len(leaves) <= _FEW_LEAVES or not is_uniform:
+    if len(leaves) <= FEW_LEAVES or not is_uniform:
         return leaves
     if size_of(tree) > _NUMBERS_A_BLOCK or may_be_sharded(leaves):
         return leaves

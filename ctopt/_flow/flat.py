@@ -9,55 +9,62 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float
 
 from .._core.faults import Check
-from .._core.tree import shapes_of
+from .._core.krylov import Vector
+from .._core.tree import FEW_LEAVES, shapes_of
 from .._core.types import Flag, Params, Scalar, ScalarLike, Y
 from .._problem.base import Problem
-from .base import AbstractFlow
+from .._problem.objective import gradient
+from .._problem.operator import Operator
+from .base import AbstractFlow, GradientFlow
+from .inertial import ISHD, ImplicitHessianDamping
 
 # A row for the position and one for the velocity, or else one for the whole state.
 type Flat = Float[Array, "parts size"]
 type _Shapes = tuple[tuple[int, ...], ...]
-
-_FEW_LEAVES = 4
 
 
 def _starts(shapes: _Shapes) -> list[int]:
     return list(itertools.accumulate(map(math.prod, shapes[:-1]), initial=0))
 
 
-def _split(shapes: _Shapes, flat: Flat) -> list[Array]:
-    return [
-        piece.reshape(shape)
-        for part in flat
-        for piece, shape in zip(
-            jnp.split(part, _starts(shapes)[1:]), shapes, strict=True
-        )
-    ]
+def _split(shapes: _Shapes, part: Vector) -> list[Array]:
+    pieces = jnp.split(part, _starts(shapes)[1:])
+    return [x.reshape(shape) for x, shape in zip(pieces, shapes, strict=True)]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _split_by_offsets(shapes: _Shapes, flat: Flat) -> list[Array]:
+def _split_by_offsets(shapes: _Shapes, part: Vector) -> list[Array]:
     """The same. With the offsets hidden, leaves of one size share a compiled kernel."""
-    starts = jax.lax.optimization_barrier(list(map(jnp.uint32, _starts(shapes))))
+    starts = jax.lax.optimization_barrier(list(map(np.uint32, _starts(shapes))))
 
-    def cut(part: int, start: Array, shape: tuple[int, ...]) -> Array:
-        corner = (jnp.uint32(part), start)
-        return jax.lax.dynamic_slice(flat, corner, (1, math.prod(shape))).reshape(shape)
+    def cut(start: Array, shape: tuple[int, ...]) -> Array:
+        return jax.lax.dynamic_slice(part, [start], [math.prod(shape)]).reshape(shape)
 
-    places = itertools.product(range(len(flat)), zip(starts, shapes, strict=True))
-    return [cut(part, *place) for part, place in places]
+    return list(map(cut, starts, shapes))
 
 
 @_split_by_offsets.defjvp
 def _(
-    shapes: _Shapes, primals: tuple[Flat], tangents: tuple[Flat]
+    shapes: _Shapes, primals: tuple[Vector], tangents: tuple[Vector]
 ) -> tuple[list[Array], list[Array]]:
     # In reverse a plain split is one concatenation, not a whole state for each leaf.
     return _split_by_offsets(shapes, *primals), _split(shapes, *tangents)
+
+
+# Jitted, so that each is traced once for all the places that need it.
+@functools.partial(jax.jit, static_argnums=0)
+def _cut(shapes: _Shapes, part: Vector) -> list[Array]:
+    return (_split if len(shapes) <= FEW_LEAVES else _split_by_offsets)(shapes, part)
+
+
+@jax.jit
+def _joined(leaves: list[Array]) -> Vector:
+    return jnp.concatenate(list(map(jnp.ravel, leaves)))
 
 
 @jax.tree_util.register_static
@@ -67,8 +74,8 @@ class Layout:
 
     structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
     shapes: _Shapes  # Of the leaves of one part.
-    # Both forms of each state that it has converted, by the id of the flat one.
-    memory: dict[int, tuple[Flat, Y]] | None = dataclasses.field(
+    # Each array that it has taken apart or put together, and its pieces, by its id.
+    memory: dict[int, tuple[Array, list[Array]]] | None = dataclasses.field(
         default=None, compare=False
     )
 
@@ -81,21 +88,35 @@ class Layout:
         """One that gives the very same leaves back, as a `Memoized` problem needs."""
         return dataclasses.replace(self, memory={})
 
-    def ravel(self, y: Y) -> Flat:
-        leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(y)]
-        flat = jnp.concatenate(leaves).reshape(len(leaves) // len(self.shapes), -1)
-        if self.memory is not None:
-            self.memory[id(flat)] = (flat, y)
+    def _noted(self, whole: Array, pieces: list[Array]) -> list[Array]:
+        """The pieces that `whole` was first seen with."""
+        if self.memory is None:
+            return pieces
+        return self.memory.setdefault(id(whole), (whole, pieces))[1]
+
+    def parts(self, flat: Flat) -> list[Vector]:
+        return self._noted(flat, list(flat))
+
+    def stack(self, parts: list[Vector]) -> Flat:
+        flat = jnp.stack(parts)
+        self._noted(flat, parts)
         return flat
 
+    def leaves(self, part: Vector) -> list[Array]:
+        return self._noted(part, _cut(self.shapes, part))
+
+    def join(self, leaves: list[Array]) -> Vector:
+        part = _joined(leaves)
+        self._noted(part, leaves)
+        return part
+
+    def ravel(self, y: Y) -> Flat:
+        by_part = itertools.batched(jax.tree.leaves(y), len(self.shapes))
+        return self.stack([self.join(list(leaves)) for leaves in by_part])
+
     def unravel(self, flat: Flat) -> Y:
-        if self.memory is not None and id(flat) in self.memory:
-            return self.memory[id(flat)][1]
-        cut = _split if len(self.shapes) <= _FEW_LEAVES else _split_by_offsets
-        y = self.structure.unflatten(cut(self.shapes, flat))
-        if self.memory is not None:
-            self.memory[id(flat)] = (flat, y)
-        return y
+        by_part = map(self.leaves, self.parts(flat))
+        return self.structure.unflatten(itertools.chain(*by_part))
 
 
 class FlatFlow(AbstractFlow):
@@ -104,13 +125,37 @@ class FlatFlow(AbstractFlow):
     flow: AbstractFlow
     layout: Layout
 
+    @property
+    def _takes_vectors(self) -> bool:
+        """Whether the flow only adds and scales, and so need not see the leaves."""
+        return isinstance(self.flow, GradientFlow | ISHD | ImplicitHessianDamping)
+
+    def _as_params(self, part: Vector) -> Params:
+        leaves = self.layout.leaves(part) * (2 if self.is_inertial else 1)
+        return self.flow.position(self.layout.structure.unflatten(leaves))
+
+    def _on_vectors(self, f: Problem) -> Problem:
+        def field(w: Vector) -> Vector:
+            return self.layout.join(jax.tree.leaves(gradient(f, self._as_params(w))))
+
+        return Operator(field)
+
     def __call__(self, t: ScalarLike, y: Flat, f: Problem, /) -> Flat:
-        return self.layout.ravel(self.flow(t, self.layout.unravel(y), f))
+        if not self._takes_vectors:
+            return self.layout.ravel(self.flow(t, self.layout.unravel(y), f))
+        parts = self.layout.parts(y)
+        slope = self.flow(t, self.flow.join(parts[0], parts[-1]), self._on_vectors(f))
+        return self.layout.stack(jax.tree.leaves(slope))
 
     def init(
         self, t0: ScalarLike, w0: Params, f: Problem, v0: Params | None = None
     ) -> Flat:
-        return self.layout.ravel(self.flow.init(t0, w0, f, v0))
+        if not self._takes_vectors:
+            return self.layout.ravel(self.flow.init(t0, w0, f, v0))
+        w = self.layout.join(jax.tree.leaves(w0))
+        v = None if v0 is None else self.layout.join(jax.tree.leaves(v0))
+        y = self.flow.init(t0, w, self._on_vectors(f), v)
+        return self.layout.stack(jax.tree.leaves(y))
 
     def position(self, y: Flat) -> Params:
         return self.flow.position(self.layout.unravel(y))

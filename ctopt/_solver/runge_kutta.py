@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._core.loops import update_if
 from .._core.tree import (
+    FEW_LEAVES,
     add,
     combine,
     dtype_of,
@@ -34,8 +35,6 @@ from .._problem.base import Problem
 from .base import UNKNOWN_RATE, AbstractSolver, Rates, Step, plain_step
 from .terms import Terms, field_of
 
-# Written-out sums run faster than matrix products, but compile for each leaf.
-_FEW_LEAVES = 4
 # Later stages are still zero, so an early one reads only the groups that it needs.
 _STAGES_A_GROUP = 4
 # Two stages show a mode if they differ by this many roundings,
@@ -85,7 +84,8 @@ def _written_out(weights: np.ndarray, rows: Sequence[Y]) -> Y:
 def _weigh(weights: np.ndarray | Array, increments: Rows) -> Y:
     """The weighted sum of the first increments."""
     count = len(weights)
-    if len(jax.tree.leaves(increments)) > _FEW_LEAVES:
+    # Written-out sums run faster than matrix products, but compile for each leaf.
+    if len(jax.tree.leaves(increments)) > FEW_LEAVES:
         product = lambda x: jnp.tensordot(jnp.asarray(weights, x.dtype), x[:count], 1)
         with full_precision():
             return jax.tree.map(product, increments)
@@ -120,7 +120,7 @@ def _stages_in_a_loop(
     size = np.shape(table.weights)[1]
     blank = repeated(zeros_like(y0), size)
     first = _Stages(with_row(blank, 0, combine((h, first_slope))), y0, first_slope)
-    group = _STAGES_A_GROUP if len(jax.tree.leaves(y0)) <= _FEW_LEAVES else size
+    group = _STAGES_A_GROUP if len(jax.tree.leaves(y0)) <= FEW_LEAVES else size
     nodes = jnp.asarray(table.nodes, jnp.result_type(h))
 
     def stage(before: Count, done: _Stages) -> _Stages:

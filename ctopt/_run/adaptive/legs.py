@@ -13,7 +13,7 @@ from ..._core.equations import inputs_read
 from ..._core.legs import Pause, ProgressBar, run_in_legs
 from ..._core.packing import Packed
 from ..._core.tree import bytes_of
-from ..._core.types import Count, Flag, Rows, Scalar
+from ..._core.types import Count, Flag, Scalar
 from ..._solver.spectral import Spectral, Spectrum
 from ..step.halts import PATIENCE_GROWTH
 from .advance import advance, merge_rows
@@ -33,9 +33,10 @@ from .segment import FlowPlan
 _WARINESS = 4
 # Each leg makes and merges a whole set of rows, at about this many bytes a second.
 _BYTES_A_SECOND = 2e9
-# Up to this size a run opens inside its first leg, which saves a call. That leg needs a
-# blank run to stand for the one before it.
-_LARGEST_BLANK = 2**16
+# Up to this size a run opens inside its first leg, which saves a call and a second
+# compilation of the gradient. There a blank run stands for the leg before.
+_LARGEST_BLANK = 2**24
+_LARGEST_KEPT_BLANK = 2**16
 
 
 class _Wishes(NamedTuple):
@@ -43,6 +44,7 @@ class _Wishes(NamedTuple):
 
     goes_on: Flag
     effort: Count
+    first_row: Count
     other_solver: Flag
     dense_change: Flag
     new_epoch: Flag
@@ -74,10 +76,12 @@ def _advance(
     if origin is not None:
         opened = lambda: Compiler(plan).call(_open, origin)
         before = jax.lax.cond(budget < 0, opened, lambda: before)
-    leg = advance(plan, before.unpack(), abs(budget))
+    run = before.unpack()
+    leg = advance(plan, run, abs(budget))
     wishes = _Wishes(
         goes_on=leg.pause.is_due,
         effort=leg.pause.effort,
+        first_row=run.flight.num_rows,
         other_solver=leg.wants_other_solver,
         dense_change=leg.wants_dense_change,
         new_epoch=leg.wants_new_epoch & (leg.run.flight.control.steps < plan.max_steps),
@@ -87,8 +91,8 @@ def _advance(
     return _Output(Packed.of(leg.run), result_of(plan, leg), row, leg.pause.fraction)
 
 
-def _merge(plan: FlowPlan, before: Packed[Run], new: Rows, rows: Rows) -> Rows:
-    return merge_rows(rows, before.unpack().flight.num_rows, new)
+# It is called on each leaf, so that all of one shape share its code.
+_merge = jax.jit(merge_rows, donate_argnums=0)
 
 
 def _begin_epoch(plan: FlowPlan, run: Packed[Run]) -> Packed[Run]:
@@ -115,6 +119,11 @@ def _blank_run(compiler: Compiler[FlowPlan], origin: Origin) -> Packed[Run] | No
         like = jax.eval_shape(functools.partial(compiler.call, _open), origin)
         if bytes_of(like) > _LARGEST_BLANK:
             return None
+        if bytes_of(like) > _LARGEST_KEPT_BLANK:
+            # Views of one zero take no memory until they are sent.
+            return jax.tree.map(
+                lambda x: np.broadcast_to(x.dtype.type(0), x.shape), like
+            )
         return jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like))
 
     return compiler.remembered((_blank_run, signature(origin)), make)
@@ -152,12 +161,13 @@ class _Runner:
         elif run is None:
             run = self._compiler.call(_open, self._origin)
         output = self._compiler.call(_advance, origin, run, budget)
+        wishes = _Wishes(*np.asarray(output.wishes).tolist())
         result = output.result
         if so_far is not None:
-            new, old = ((x.rows, x.clocks) for x in (result, so_far))
-            rows, clocks = self._compiler.call(_merge, run, new, old, donate_last=True)
+            first = np.int32(wishes.first_row)
+            old, new = ((x.rows, x.clocks) for x in (so_far, result))
+            rows, clocks = jax.tree.map(lambda a, b: _merge(a, first, b), old, new)
             result = result._replace(rows=rows, clocks=clocks)
-        wishes = _Wishes(*np.asarray(output.wishes).tolist())
         pause = Pause(wishes.goes_on, wishes.effort, output.fraction)
         return _Leg(output.run, result, wishes, pause)
 
