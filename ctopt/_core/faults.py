@@ -86,7 +86,8 @@ def first_fault(checks: Sequence[Check], t: Scalar, k: CountLike = 0) -> Outcome
     for index, check in reversed(list(enumerate(checks))):
         code = jnp.where(check.failed, index + 1, code)
     return Outcome(
-        code=code,
+        # Or the compiler would copy the checks into each operation that reads the code.
+        code=jax.lax.optimization_barrier(code),
         t=jax.lax.stop_gradient(t),
         k=jnp.asarray(k, "int32"),
         faults=tuple(check.fault for check in checks),

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 
 from .tree import full_precision
 from .types import Count
+from .vectors import Vector
 
-Vector = Float[Array, " n"]
-LinearMap = Callable[[Vector], Vector]
+type LinearMap = Callable[[Vector], Vector]
 
 _LARGEST_SIZE = 24
 # What is left of a vector is new only if it is this many roundings long.

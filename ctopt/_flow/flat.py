@@ -1,22 +1,19 @@
 """A flow whose state is one array, so that a step compiles as fast for any model."""
 
 import dataclasses
-import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Float
 
 from .._core.faults import Check
-from .._core.krylov import Vector
-from .._core.tree import FEW_LEAVES, shapes_of
+from .._core.tree import shapes_of
 from .._core.types import Flag, Params, Scalar, ScalarLike, Y
+from .._core.vectors import Shapes, Vector, cut_up, joined
 from .._problem.base import Problem
 from .._problem.objective import gradient
 from .._problem.operator import Operator
@@ -25,46 +22,6 @@ from .inertial import ISHD, ImplicitHessianDamping
 
 # A row for the position and one for the velocity, or else one for the whole state.
 type Flat = Float[Array, "parts size"]
-type _Shapes = tuple[tuple[int, ...], ...]
-
-
-def _starts(shapes: _Shapes) -> list[int]:
-    return list(itertools.accumulate(map(math.prod, shapes[:-1]), initial=0))
-
-
-def _split(shapes: _Shapes, part: Vector) -> list[Array]:
-    pieces = jnp.split(part, _starts(shapes)[1:])
-    return [x.reshape(shape) for x, shape in zip(pieces, shapes, strict=True)]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _split_by_offsets(shapes: _Shapes, part: Vector) -> list[Array]:
-    """The same. With the offsets hidden, leaves of one size share a compiled kernel."""
-    starts = jax.lax.optimization_barrier(list(map(np.uint32, _starts(shapes))))
-
-    def cut(start: Array, shape: tuple[int, ...]) -> Array:
-        return jax.lax.dynamic_slice(part, [start], [math.prod(shape)]).reshape(shape)
-
-    return list(map(cut, starts, shapes))
-
-
-@_split_by_offsets.defjvp
-def _(
-    shapes: _Shapes, primals: tuple[Vector], tangents: tuple[Vector]
-) -> tuple[list[Array], list[Array]]:
-    # In reverse a plain split is one concatenation, not a whole state for each leaf.
-    return _split_by_offsets(shapes, *primals), _split(shapes, *tangents)
-
-
-# Jitted, so that each is traced once for all the places that need it.
-@functools.partial(jax.jit, static_argnums=0)
-def _cut(shapes: _Shapes, part: Vector) -> list[Array]:
-    return (_split if len(shapes) <= FEW_LEAVES else _split_by_offsets)(shapes, part)
-
-
-@jax.jit
-def _joined(leaves: list[Array]) -> Vector:
-    return jnp.concatenate(list(map(jnp.ravel, leaves)))
 
 
 @jax.tree_util.register_static
@@ -73,7 +30,7 @@ class Layout:
     """Where the leaves of a state lie in its flat form."""
 
     structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
-    shapes: _Shapes  # Of the leaves of one part.
+    shapes: Shapes  # Of the leaves of one part.
     # Each array that it has taken apart or put together, and its pieces, by its id.
     memory: dict[int, tuple[Array, list[Array]]] | None = dataclasses.field(
         default=None, compare=False
@@ -103,10 +60,10 @@ class Layout:
         return flat
 
     def leaves(self, part: Vector) -> list[Array]:
-        return self._noted(part, _cut(self.shapes, part))
+        return self._noted(part, cut_up(self.shapes, part))
 
     def join(self, leaves: list[Array]) -> Vector:
-        part = _joined(leaves)
+        part = joined(leaves)
         self._noted(part, leaves)
         return part
 

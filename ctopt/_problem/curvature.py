@@ -5,14 +5,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from .._core.compile import compiled
-from .._core.krylov import LinearMap, Vector, arnoldi, krylov_size
+from .._core.krylov import LinearMap, Projection, arnoldi, krylov_size
 from .._core.linear import linearized, mode_of
-from .._core.tree import full_precision, largest, norm, scatter_like, size_of
+from .._core.tree import full_precision, largest, norm, row, scatter_like, size_of
 from .._core.types import Flag, Params, Scalar
+from .._core.vectors import Vector, as_vector
 from .base import AbstractProblem
 
 # Rows and columns are brought to one size in this many rounds, of two products each.
@@ -32,14 +32,14 @@ _FLAT_MINIMUM = 10
 
 
 def flat_jacobian(problem: AbstractProblem, w: Params) -> LinearMap:
-    flat, unravel = ravel_pytree(w)
-    field = lambda z: ravel_pytree(problem.gradient(unravel(z)))[0]
-    return linearized(field, flat, mode_of(field, flat))
+    _, unravel = as_vector(w)
+    jacobian = linearized(problem.gradient, w, mode_of(problem.gradient, w))
+    return lambda direction: as_vector(jacobian(unravel(direction)))[0]
 
 
 @compiled
 def _hessenberg(problem: AbstractProblem, w: Params) -> Float[Array, "size size"]:
-    start = scatter_like(ravel_pytree(w)[0])
+    start = scatter_like(as_vector(w)[0])
     return arnoldi(flat_jacobian(problem, w), start).matrix[:-1]
 
 
@@ -52,7 +52,7 @@ def estimate_eigenvalues(problem: AbstractProblem, w: Params) -> np.ndarray:
 
 def rounding_noise(problem: AbstractProblem, w: Params) -> Scalar:
     """How much the gradient changes when w changes in its last digit."""
-    flat, _ = ravel_pytree(w)
+    flat, _ = as_vector(w)
     wobble = float(jnp.finfo(flat.dtype).eps) * flat * scatter_like(flat)
     return norm(jnp.nan_to_num(flat_jacobian(problem, w)(wobble)))
 
@@ -97,14 +97,25 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
 
     The system is balanced first, so that small curvatures survive beside large ones.
     """
-    flat, unravel = ravel_pytree(w)
+    flat, unravel = as_vector(w)
     jacobian = flat_jacobian(problem, w)
     scales = _balance(jacobian, flat)
-    slope = scales * ravel_pytree(g)[0]
+    slope = scales * as_vector(g)[0]
     # At unit size, since the square of a tiny slope underflows.
     unit = jnp.where(largest(slope) > 0, largest(slope), 1)
     size = unit * norm(slope / unit)
-    basis, matrix = arnoldi(lambda x: scales * jacobian(scales * x), slope / unit)
+    # A way down from a saddle may be one of which the slope has no digit yet. So an
+    # objective is also seen from anywhere and as it is, by the same compiled code.
+    views = [(scales, slope / unit)]
+    if problem.is_objective:
+        views.append((jnp.ones_like(flat), scatter_like(flat)))
+
+    def project(view: Float[Array, "2 n"]) -> Projection:
+        scales, start = view
+        return arnoldi(lambda x: scales * jacobian(scales * x), start)
+
+    projections = jax.lax.map(project, jnp.array(views))
+    basis, matrix = row(projections, 0)
 
     left, gains, right = jnp.linalg.svd(matrix, full_matrices=False)
     shares = size * left[0]
@@ -115,7 +126,7 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
     def flat_change(probe: Vector) -> Scalar:
         """How much rounding changes the slope where there is no curvature."""
         nearby = flat * (1 + _WOBBLE * eps * probe)
-        there, _ = ravel_pytree(problem.gradient(unravel(nearby)))
+        there, _ = as_vector(problem.gradient(unravel(nearby)))
         change = scales * (there - jacobian(nearby - flat)) - slope
         curved = left @ jnp.where(is_curved, basis @ change @ left, 0) @ basis
         return norm(change - curved)
@@ -127,13 +138,16 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
         is_real = is_curved | (abs(shares) > noise)
         lengths = jnp.where(is_real, shares / jnp.maximum(gains, least), 0)
         step = scales * (lengths @ right @ basis[:-1])
-        there, _ = ravel_pytree(problem.gradient(unravel(flat - step)))
+        there, _ = as_vector(problem.gradient(unravel(flat - step)))
         is_flattening = (scales * there) @ slope > _SLOPE_LEFT * (slope @ slope)
     step = jnp.where(is_flattening, _FLAT_MINIMUM * step, step)
-    work = 2 * _BALANCING_ROUNDS + krylov_size(size_of(w)) + 2 * _NOISE_SAMPLES + 1
+    work = (
+        len(views) * krylov_size(size_of(w))
+        + 2 * _BALANCING_ROUNDS
+        + 2 * _NOISE_SAMPLES
+        + 1
+    )
     if not problem.is_objective:
         return NewtonStep(unravel(step), jnp.bool_(False), work)
     step = jnp.where(_leaves_saddle(matrix[:-1], size, noise), jnp.inf, step)
-    # The way down may be one of which the slope has no digit yet.
-    is_at_saddle = _curves_down(arnoldi(jacobian, scatter_like(flat)).matrix[:-1])
-    return NewtonStep(unravel(step), is_at_saddle, work + krylov_size(size_of(w)))
+    return NewtonStep(unravel(step), _curves_down(projections.matrix[1, :-1]), work)

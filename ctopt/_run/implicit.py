@@ -2,14 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg, gmres
 
 from .._core.errors import enforce
 from .._core.faults import Fault, first_fault
-from .._core.krylov import LinearMap, Vector
+from .._core.krylov import LinearMap
 from .._core.tree import full_precision, norm, scatter_like
 from .._core.types import Params
+from .._core.vectors import Vector, as_vector
 from .._problem.base import AbstractProblem
 
 _LARGEST_DENSE = 512
@@ -35,8 +35,8 @@ def _inverse(apply: LinearMap, like: Vector, is_symmetric: bool) -> LinearMap:
 
 def as_root(problem: AbstractProblem, w: Params, throw: bool) -> Params:
     """w, which now moves with the problem so that the gradient there stays the same."""
-    flat, unravel = ravel_pytree(w)
-    field = lambda z: ravel_pytree(problem.gradient(unravel(z)))[0]
+    flat, unravel = as_vector(w)
+    field = lambda z: as_vector(problem.gradient(unravel(z)))[0]
 
     def solve(apply: LinearMap, b: Vector) -> Vector:
         with full_precision():

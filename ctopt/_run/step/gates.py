@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike
 
 from ..._core.equations import apply, called_body, interpret, is_float_atom, is_lookup
 from ..._core.types import Y
+from ..._core.vectors import as_vector
 
 # A longer result of a product than this is a layer, or the rows of a data set.
 _FEW = 16
@@ -120,8 +121,11 @@ class _Reader:
 
     @property
     def gates(self) -> Gates:
-        centres = list(map(_sampled, self._centres.values()))
-        return self._gates._replace(centres=centres)
+        """Each kind is in one array, or none, so that its test is compiled once."""
+        levels, *kinds = self._gates._replace(
+            centres=list(map(_sampled, self._centres.values()))
+        )
+        return Gates(levels, *([as_vector(x)[0]] if x else [] for x in kinds))
 
     def _has_room_for(self, x: _Moving) -> bool:
         if not x.is_hidden:

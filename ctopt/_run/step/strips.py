@@ -136,9 +136,7 @@ def clear_shares(field: Callable[[Y], Y], y0: Y, y1: Y) -> ClearShares | None:
     rounding = _ROUNDINGS * float(jnp.finfo(length.dtype).eps)
     blur = rounding * (1 + largest(moved) / length)  # As a share of the step.
     shares = [jnp.ones_like(blur), *_between_thresholds(first, last, blur)]
-    leaps = []
-    if first.activations:
-        leaps = [_leaps_sigmoid(*(_joined(x.activations, blur) for x in (first, last)))]
+    leaps = list(map(_leaps_sigmoid, first.activations, last.activations))
     peaks = []
     if first.centres:
         crossings = _crossing(*(_joined(x.centres, blur) for x in (first, last)))
