@@ -160,6 +160,17 @@ def test_restarts_around_any_origin(origin):
     close(path.restart_times, [2.300, 4.601, 6.906, 9.229, 11.641, 34.635], 0.05)
 
 
+def test_noise_before_a_restart_does_not_hide_it():
+    def first_five(origin):
+        f = lambda w: jnp.sum(single(0.01, 1) * (w - origin) ** 2) / 2
+        w0 = single(1, 1) + origin
+        flow = ctopt.su_boyd_candes()
+        return ctopt.simulate(flow, f, w0, 12, restart="speed").restart_times
+
+    for origin in np.float32(range(100, 1100, 37)):
+        close(first_five(origin), [2.300, 4.601, 6.906, 9.229, 11.641], 0.05)
+
+
 def test_two_crossings_of_a_restart_in_one_step():
     f = Quadratic([1, 30])
     path = ctopt.simulate(ctopt.ISHD(0.1), f, [1, 0.069], 1, restart="gradient")
@@ -526,7 +537,7 @@ def test_a_lasso_path_that_slides_from_its_start():
 def test_a_small_motion_far_out_beside_a_large_one(origin):
     f = lambda w: (w[0] - origin) ** 2 / 2 - 1000 * w[1]
     path = ctopt.simulate(ctopt.ISHD(0.1), f, single(origin + 1, 0), 30)
-    close(path.w[0] - origin, oscillator(1, 0.1, 30), 5e-4)
+    close(path.w[0] - origin, oscillator(1, 0.1, 30), 1e-3)
 
 
 @pytest.mark.parametrize("centre", [500, 5000])

@@ -156,11 +156,13 @@ def first_crossing(
     t0: Scalar,
     t1: Scalar,
     block_size: int,
+    minds_doubt: bool,
 ) -> Crossing:
     """The first time in (t0, t1] at which the signal is negative or NaN, to rounding.
 
     `watch` gives the signal and then its margins. It is called a little outside the
-    step too, on `block_size` times at once.
+    step too, on `block_size` times at once. Unless it `minds_doubt`, it goes on past a
+    dip that is too short to judge.
     """
     eps = float(jnp.finfo(t0.dtype).eps)
     rounding = eps * jnp.maximum(abs(t1), t1 - t0)
@@ -187,6 +189,7 @@ def first_crossing(
         blur = jnp.where(is_past, _OUT_OF_NOISE * old.blur, rounding)
 
         is_unclear = is_finest & is_past & ~has_root & _is_unresolved(signal)
+        is_unclear &= minds_doubt
         is_root = is_finest & has_root
         doubt = jnp.minimum(old.first_doubt, jnp.where(is_unclear, old.start, jnp.inf))
         start = jnp.where(narrows, suspect.start, old.end)

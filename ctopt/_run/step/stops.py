@@ -73,15 +73,14 @@ class Path(eqx.Module):
             abs(end - self.until(self.t1, subtract(self.y1, error))) / size
         )
 
-    def _search(self, watch: Callable[[Scalar], Array], t0: Scalar) -> Crossing:
-        return first_crossing(watch, t0, self.t1, block_size(self.y1))
-
     def search_until(self) -> Crossing:
         def watch(elapsed: Scalar) -> Float[Array, " columns"]:
             y = self.state_at(elapsed)
             return with_margins(lambda apply: self.until(elapsed, y, apply))
 
-        return self._search(watch, self.t0)
+        return first_crossing(
+            watch, self.t0, self.t1, block_size(self.y1), minds_doubt=True
+        )
 
     def restart(self, rule: Restart, elapsed: Scalar) -> Scalar:
         y = self.state_at(elapsed)
@@ -97,8 +96,10 @@ class Path(eqx.Module):
         # A flow that starts uphill must first turn round.
         seeks = restarts.is_armed & (signal(look) > 0)
         watch = lambda elapsed: jnp.where(seeks, signal(elapsed), 1)[None]
-        crossing = self._search(watch, jnp.maximum(look, 0))
-        return crossing._replace(is_found=crossing.is_found & ~crossing.is_unclear)
+        start = jnp.maximum(look, 0)
+        return first_crossing(
+            watch, start, self.t1, block_size(self.y1), minds_doubt=False
+        )
 
 
 class Findings(NamedTuple):
