@@ -28,7 +28,10 @@ _NODES_AROUND_STEP = (-1.0, 0.0, 0.25, 0.5, 0.75, 1.0, 2.0)
 # A step can't follow a coefficient whose slopes and change differ by this factor.
 _STEEP = 1.25
 _ROUNDINGS = 100
+# One that changes by this share in a rounding of t is followed in instants. Near its
+# zeros, its size counts as that share of the time so far.
 _COARSE = 2e-4
+_SHARE_OF_CLOCK = 1e-2
 # Lobatto's rule of order 8, which reads both ends, as solvers do.
 _LOBATTO_NODES = (0, 0.5 - (3 / 28) ** 0.5, 0.5, 0.5 + (3 / 28) ** 0.5, 1)
 _LOBATTO_WEIGHTS = (9 / 180, 49 / 180, 64 / 180, 49 / 180, 9 / 180)
@@ -158,9 +161,12 @@ def _may_be_abrupt(coefficient: Coefficient, like: Scalar) -> bool:
 
 
 def missed_share(
-    coefficient: Coefficient, t0: Scalar, t1: Scalar, least_size: Scalar
+    coefficient: Coefficient, t0: Scalar, t1: Scalar, unit: Scalar
 ) -> Scalar | None:
-    """How far its slopes miss its change, as a share of its size. None if never."""
+    """How far its slopes miss its change, as a share of its size. None if never.
+
+    It counts as no smaller than `unit` times the step.
+    """
     if not _may_be_abrupt(coefficient, t0):
         return None
     h = t1 - t0
@@ -169,14 +175,15 @@ def missed_share(
     slopes = jax.vmap(lambda t: slope(coefficient, from_right(t)))(ts)
     rules = jnp.array([_LOBATTO_WEIGHTS, _SIMPSON_WEIGHTS], h.dtype)
     rise, rough_rise = h * jnp.sum(rules * slopes[None], axis=1)
-    size = abs(values).max() + least_size
+    size = abs(values).max() + unit * h
     # Where two rules agree, a miss is noise in the values, as in the tail of 1 + tanh.
     missed = (
         jnp.minimum(abs(values[-1] - values[0] - rise), abs(rise - rough_rise)) / size
     )
     # The change in one rounding of t is noise too. Only instants are rid of it.
     grain = abs(slopes[1:-1]).max() * h / (roundings_between(t0, t1) * size)
-    share = jnp.where(grain > _COARSE, grain, jnp.maximum(missed - 2 * grain, 0))
+    is_coarse = grain * size > _COARSE * (size + _SHARE_OF_CLOCK * unit * abs(t1))
+    share = jnp.where(is_coarse, grain, jnp.maximum(missed - 2 * grain, 0))
     return jnp.nan_to_num(share)
 
 

@@ -166,9 +166,9 @@ class ISHD(_AbstractDampedFlow):
         return self if beta is self.beta else eqx.tree_at(lambda f: f.beta, self, beta)
 
     def missed_change(self, t0: Scalar, t1: Scalar) -> Scalar | None:
-        # β is the time over which γ would add as much to u, so that is its least scale.
-        least = abs(evaluate(self.gamma, from_right(t1))) * (t1 - t0)
-        return missed_share(self.beta, t0, t1, least)
+        # In a time of β/γ, the force adds as much to u as β does.
+        gamma = abs(evaluate(self.gamma, from_right(t1)))
+        return missed_share(self.beta, t0, t1, unit=gamma)
 
     def check(self, t0: Scalar, t1: Scalar, v0: Params | None) -> Sequence[Check]:
         speed = evaluate(self.kick, t0) if v0 is None else largest(v0)
