@@ -16,13 +16,13 @@ from ..._core.equations import (
     all_equations,
     is_outside_jax,
 )
-from ..._core.tree import any_entry, combine, largest, subtract
+from ..._core.tree import any_entry, combine, largest, row, subtract
 from ..._core.types import Flag, Scalar, Y
 from .gates import Gates, read_gates
 
 # What goes into a smooth gate may change by at most this factor in a step.
 _ABRUPT = 3
-_SWAY = 0.1
+_SWAY = 0.03
 # A sway counts in a move of this share of `_ROUNDINGS`.
 _LEAST_SWAY = 0.1
 # Two thresholds within so many roundings are one, and a divisor within as many is 0.
@@ -138,6 +138,7 @@ def clear_shares(field: Callable[[Y], Y], y0: Y, y1: Y) -> ClearShares | None:
     shares = [jnp.ones_like(blur), *_between_thresholds(first, last, blur)]
     leaps = list(map(_leaps_sigmoid, first.activations, last.activations))
     peaks = []
+    sways = []
     if first.centres:
         crossings = _crossing(*(_joined(x.centres, blur) for x in (first, last)))
         middle = jnp.full_like(blur, 0.5)
@@ -150,12 +151,11 @@ def clear_shares(field: Callable[[Y], Y], y0: Y, y1: Y) -> ClearShares | None:
         )
         leaps += map(_leaps_peak, first.divisors, inside.divisors, last.divisors)
         peaks += map(_leaps_peak, first.norms, inside.norms, last.norms)
+        sways = _sways(first, last) + _sways(first, row(inside, 0))
     share = jnp.nanmin(_joined([*shares, _cut_if(leaps, blur)], blur))
     share = jnp.where(share < 1, jnp.minimum(share, _LONGEST_CUT), 1)
     return ClearShares(
         of_gates=jnp.where(blur < 1, share, 1),
         of_norms=jnp.where(blur < 1, _cut_if(peaks, blur), 1),
-        of_sway=jnp.where(
-            _LEAST_SWAY * blur < 1, _cut_if(_sways(first, last), blur), 1
-        ),
+        of_sway=jnp.where(_LEAST_SWAY * blur < 1, _cut_if(sways, blur), 1),
     )
