@@ -373,7 +373,7 @@ class FollowCoefficient(AbstractPart):
             h=jnp.minimum(factor, 0.5) * new.last_h, steps=new.steps, units=new.units
         )
         onward = new._replace(
-            h=jnp.minimum(new.h, jnp.maximum(factor * new.last_h, old.h))
+            h=jnp.minimum(new.h, jnp.fmax(factor * new.last_h, old.h))
         )
         return verdict._replace(
             keep=verdict.keep & (error <= 1), control=where(error <= 1, onward, retry)
