@@ -4,9 +4,9 @@ A part of the state is the position or the velocity. Two tests must pass by defa
 
 1. A part's largest error, against how far the part has travelled. No unit, origin or
    idle coordinate changes that.
-2. Each coordinate of the position, more loosely, against its own size or its own way,
-   whichever is less. So one that is tiny, as near a saddle, keeps its digits beside
-   large ones, and so does one that moves little.
+2. Each coordinate of the position, more loosely, against its own size, or a few times
+   its own way if that is less. So one that is tiny, as near a saddle, keeps its digits
+   beside large ones, and so does one that moves little.
 
 With an `atol` there is the second test alone, in the usual form, on the whole state.
 """
@@ -31,6 +31,8 @@ _SHARE_AT_KINKS = 1e-1
 # A coordinate's own test allows this many times `rtol`.
 _OWN_ALLOWANCE = 3
 _OWN_ALLOWANCE_IF_STIFF = 10
+# Its size counts for at most so many times its way.
+_WAYS = 3
 # One that decays may grow again, so it is followed to `DEEPEST_DECAY` of its peak.
 # That would cost a stiff solver all its long steps, so there it is this share.
 _OWN_DEPTH_IF_STIFF = 1e-2
@@ -223,7 +225,7 @@ def measure(
     own = lambda error, floor, size: _ratio(error, floor + own_rtol * size)
     # Far from the origin, a coordinate's size says nothing of its motion.
     ways = jax.tree.map(_way_come, move.origin, move.y0, move.y1)
-    capped = lambda size, way: jnp.minimum(size, way + eps / own_rtol * size)
+    capped = lambda size, way: jnp.minimum(size, _WAYS * way + eps / own_rtol * size)
     own_sizes = where(has_atol, sizes, jax.tree.map(capped, sizes, ways))
     ratios = jax.tree.map(own, move.error, old.floors, own_sizes)
     misses = jax.tree.map(lambda e, r: jnp.where(r > 1, abs(e), 0), move.error, ratios)
