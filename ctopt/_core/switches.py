@@ -22,8 +22,8 @@ _COMPARISONS = ("lt", "le", "gt", "ge")
 _STAIRS = ("floor", "ceil", "round", "sign")
 # A larger operand is a table, in which a choice or a lookup has its own label.
 _MOST_BENDS = 256
-# In a step of up to so many roundings of t, the stages fall too far off their times.
-INSTANT = 32
+# A step of up to so many roundings of t. Its stages fall too far off their times.
+TICK = 32
 _WAVES = ("sin", "cos", "tan")
 # What these do of note, they do where their operand is near zero.
 _BENDS = (

@@ -2,6 +2,7 @@
 
 base         the protocol of a flow, and gradient flow
 coefficient  numbers or functions of t, and their limits at a singular start
+abrupt       one that jumps, or is too steep for a step
 flat, parts  a state as one array; its position and velocity, measured apart
 inertial     ISHD, and its twin with implicit Hessian damping
 named        flows from the literature, as settings of ISHD

@@ -11,17 +11,15 @@ from .._core.tree import combine, dot, dtype_of, is_finite, largest
 from .._core.types import Flag, FlagLike, Model, Params, Scalar, ScalarLike, Y
 from .._problem.base import Problem
 from .._problem.objective import as_problem, gradient
+from .abrupt import bridged, jump_between, missed_share
 from .base import AbstractInertialFlow
 from .coefficient import (
     Coefficient,
     as_coefficient,
-    bridged,
     damping_and_force,
     evaluate,
     from_right,
     is_singular,
-    jump_between,
-    missed_share,
     slope,
 )
 

@@ -141,12 +141,8 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
         there, _ = as_vector(problem.gradient(unravel(flat - step)))
         is_flattening = (scales * there) @ slope > _SLOPE_LEFT * (slope @ slope)
     step = jnp.where(is_flattening, _FLAT_MINIMUM * step, step)
-    work = (
-        len(views) * krylov_size(size_of(w))
-        + 2 * _BALANCING_ROUNDS
-        + 2 * _NOISE_SAMPLES
-        + 1
-    )
+    work = len(views) * krylov_size(size_of(w))
+    work += 2 * _BALANCING_ROUNDS + 2 * _NOISE_SAMPLES + 1
     if not problem.is_objective:
         return NewtonStep(unravel(step), jnp.bool_(False), work)
     step = jnp.where(_leaves_saddle(matrix[:-1], size, noise), jnp.inf, step)

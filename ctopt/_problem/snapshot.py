@@ -96,12 +96,11 @@ def snapshot_problem(f: Problem, start: Start) -> ProblemSnapshot:
         value = trace(functools.partial(_model_value, problem, start.fixed), start.w)
     gradient = None if is_foreign(problem) else type(problem)._differentiator
     # A custom derivative is Python code too, which differentiation would run later.
-    if (
-        gradient is None
-        or value is None
-        or value.has_custom_derivative
-        or value.has_stops
-    ):
+    # A `stop_gradient` must act on the gradient, and not on that one's derivatives.
+    is_plain = value is not None and not (
+        value.has_custom_derivative or value.has_stops
+    )
+    if gradient is None or not is_plain:
         of_parameters = functools.partial(_model_gradient, problem, start.fixed)
         gradient = trace(of_parameters, start.w, is_field=True)
     traced = _Traced(

@@ -70,14 +70,18 @@ def _open(plan: FlowPlan, origin: Origin) -> Packed[Run]:
 
 
 def _advance(
-    plan: FlowPlan, origin: Origin | None, before: Packed[Run], budget: Count
+    plan: FlowPlan,
+    origin: Origin | None,
+    before: Packed[Run],
+    budget: Count,
+    is_first: Flag,
 ) -> _Output:
-    """Given an origin, a negative budget says to begin there and not from `before`."""
+    """The first leg begins at the origin, if it is given one, and ignores `before`."""
     if origin is not None:
         opened = lambda: Compiler(plan).call(_open, origin)
-        before = jax.lax.cond(budget < 0, opened, lambda: before)
+        before = jax.lax.cond(is_first, opened, lambda: before)
     run = before.unpack()
-    leg = advance(plan, run, abs(budget))
+    leg = advance(plan, run, budget)
     wishes = _Wishes(
         goes_on=leg.pause.is_due,
         effort=leg.pause.effort,
@@ -156,15 +160,14 @@ class _Runner:
             self._blank is not None and type(self._plan.solver) is self._first_kind
         )
         origin = self._origin if can_open else None
-        if run is None and can_open:
-            run, budget = self._blank, -budget
-        elif run is None:
-            run = self._compiler.call(_open, self._origin)
-        output = self._compiler.call(_advance, origin, run, budget)
+        is_first = np.bool_(run is None)
+        if run is None:
+            run = self._blank if can_open else self._compiler.call(_open, self._origin)
+        output = self._compiler.call(_advance, origin, run, budget, is_first)
         wishes = _Wishes(*np.asarray(output.wishes).tolist())
         result = output.result
         if so_far is not None:
-            first = np.int32(wishes.first_row)
+            first = np.asarray(wishes.first_row, "int32")
             old, new = ((x.rows, x.clocks) for x in (so_far, result))
             rows, clocks = jax.tree.map(lambda a, b: _merge(a, first, b), old, new)
             result = result._replace(rows=rows, clocks=clocks)

@@ -228,6 +228,7 @@ def open_run(plan: FlowPlan, origin: Origin, checks: Sequence[Check]) -> Run:
         epoch=epoch,
         elapsed=jnp.zeros_like(state.t),
         piece=piece,
+        was_tick=jnp.bool_(False),
         origin=y,
         first_speed=largest(slope),
         has_crossed_kink=jnp.bool_(False),

@@ -34,14 +34,11 @@ from ..step.controller import (
     AbstractPart,
     Control,
     Controller,
-    EnterStrips,
     ErrorControl,
-    FollowCoefficient,
-    FollowGrowth,
-    FollowSignal,
     LoosenAtKinks,
 )
 from ..step.dense_cost import DenseCost
+from ..step.guards import EnterStrips, FollowCoefficient, FollowGrowth, FollowSignal
 from ..step.halts import PauseAfter, WatchDenseCost, WatchStiffness, YieldIfFew
 from ..step.monitor import Monitor, MonitorState
 from ..step.stops import RestartWatch, Stop
@@ -123,6 +120,7 @@ class Flight(NamedTuple):
     epoch: Epoch
     elapsed: Scalar
     piece: Piece | None  # If the coefficients have switches.
+    was_tick: Flag  # See `MonitorState`.
     origin: Y  # The state at which the call began.
     first_speed: Scalar
     num_rows: Count  # Those that are filled.
@@ -246,7 +244,11 @@ def _solve(
             throw=False,
             progress_meter=progress_meter(plan.shows_bar, _STEPS_A_REFRESH),
             solver_state=monitor.first_state(
-                flight.solver_state, flight.piece, flight.elapsed, state.y
+                flight.solver_state,
+                flight.piece,
+                flight.was_tick,
+                flight.elapsed,
+                state.y,
             ),
         )
 
@@ -310,6 +312,7 @@ def solve_segment(
         control=control,
         elapsed=elapsed,
         piece=last.piece,
+        was_tick=last.was_tick,
         num_rows=jnp.minimum(flight.num_rows + is_filled.sum(dtype="int32"), len(ts)),
         has_stopped=has_stopped,
         is_stop_unclear=flight.is_stop_unclear | stop.is_unclear,

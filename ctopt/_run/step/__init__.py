@@ -1,7 +1,8 @@
 """What ctopt plugs into Diffrax's loop, to watch and judge each adaptive step.
 
 monitor                 the solver, which reports on each step
-controller, halts       step size control; its parts that hand back to the driver
+controller              step size control
+guards, halts           its parts that shorten a step, or hand back to the driver
 error_scale             what an error is held against
 dense_cost              what a dense solver would cost
 gates, strips           narrow features that a step could leap

@@ -25,28 +25,14 @@ from .monitor import Report
 # A proportional part keeps the step from swinging at the edge of stability.
 _PROPORTIONAL = 0.1
 _INTEGRAL = 0.8
-_SAFETY = 0.82
-_LEAST_FACTOR = 0.1
+SAFETY = 0.82
+LEAST_FACTOR = 0.1
 _MOST_FACTOR = 10
 _MOST_FIRST_FACTOR = 100
 _SMALLEST_ERROR = 1e-16
 _SAME_ERROR = 0.1
 # `until` is held to this many times `rtol`: squares such as f double a relative error.
 _SIGNAL_ALLOWANCE = 10
-# The step times a rate of growth is at most this, and less for a tight tolerance.
-_LONGEST_GROWTH = 1.5
-_GROWTH_ALLOWANCE = 1000
-# Of the rule that sums a coefficient's slopes, and the noise in its values.
-_RULE_ORDER = 8
-_COEFFICIENT_ROUNDINGS = 100
-# A step that moves a gate may err by this share of its length, or so many `rtol`.
-_COARSE = 3e-4
-_SWAY_ALLOWANCE = 30
-_SHORTEST_CUT = 2  # In roundings of t.
-# A stiff solver sees growth only where a step begins, so it takes at least so many.
-_FEWEST_STIFF_STEPS = 20
-# How much a step may grow after `until` turned in it 0, 1, 2 and more times.
-_MOST_FACTOR_BY_TURNS = (5, 2, 1, 0.3)
 
 # A change of solver or tolerance is only worth it with this many steps still to go.
 LONG_WAY = 500
@@ -61,7 +47,7 @@ _MOST_SPEEDUP = 3
 # Roughness counts retries that did not help, over about the last hundred steps.
 _ROUGHNESS_KEPT = 0.99
 ROUGH = 1.5
-_TOO_ROUGH = 5
+TOO_ROUGH = 5
 _NEEDLESSLY_SHORT = 1e-3  # The step times the fastest rate.
 
 # Diffrax moves a step's end onto t1 from within 100 roundings of it.
@@ -140,11 +126,11 @@ def _step_factor(error: Scalar, error_order: ScalarLike, old: Control) -> Scalar
     excess = jnp.where(
         is_steady, _INTEGRAL * log_error + _PROPORTIONAL * trend, log_error
     )
-    factor = _SAFETY * jnp.exp(-excess / jnp.asarray(error_order, error.dtype))
+    factor = SAFETY * jnp.exp(-excess / jnp.asarray(error_order, error.dtype))
     most = jnp.where(
         is_steady, _MOST_FACTOR, jnp.where(was_retry, 1, _MOST_FIRST_FACTOR)
     )
-    return jnp.clip(factor, _LEAST_FACTOR, most.astype(factor.dtype))
+    return jnp.clip(factor, LEAST_FACTOR, most.astype(factor.dtype))
 
 
 def shortest_step(like: Scalar) -> float:
@@ -213,7 +199,7 @@ class ErrorControl(AbstractPart):
             jnp.isnan(error), jnp.inf, jnp.maximum(error, _SMALLEST_ERROR)
         )
         is_scale_free = self._is_scale_free(error, h, attempt, old)
-        error = jnp.where(is_scale_free, _SAFETY, error)
+        error = jnp.where(is_scale_free, SAFETY, error)
         least = self._least_step(measured.kept.travel.max(), attempt, old)
         keep = (error <= 1) | ((h <= least) & jnp.isfinite(error))
 
@@ -235,82 +221,6 @@ class ErrorControl(AbstractPart):
             is_creeping=measured.is_creeping,
             coarseness=measured.coarseness,
         )
-
-
-class FollowGrowth(AbstractPart):
-    """Resolves a mode that grows, even while it is too small to show in the error."""
-
-    inner: AbstractPart
-    rtol: Scalar
-    is_stiff: bool
-
-    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        verdict = self.inner(attempt, old)
-        if attempt.report.rates is None:
-            return verdict
-        new = verdict.control
-        order = jnp.asarray(attempt.error_order, new.h.dtype)
-        allowed = _GROWTH_ALLOWANCE * self.rtol * old.slack
-        longest = jnp.minimum(2 * allowed ** (1 / (order + 1)), _LONGEST_GROWTH)
-        factor = longest / attempt.report.rates.growth
-        # Noise can pass for growth at any step, so this never rejects twice in a row.
-        rejects = verdict.keep & (factor < 0.5) & (old.last_error <= 1)
-        least = jnp.where(rejects, _LEAST_FACTOR, 1).astype(factor.dtype)
-        h = jnp.minimum(new.h, jnp.fmax(factor * new.last_h, least * old.h))
-        if self.is_stiff:
-            h = jnp.minimum(h, attempt.end / _FEWEST_STIFF_STEPS)
-        return verdict.with_control(
-            h=h, last_error=jnp.where(rejects, jnp.inf, new.last_error)
-        )._replace(keep=verdict.keep & ~rejects)
-
-
-class EnterStrips(AbstractPart):
-    """Ends a step inside a narrow feature of the field, where its error can be seen."""
-
-    inner: AbstractPart
-    rtol: Scalar
-
-    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        verdict = self.inner(attempt, old)
-        clear = attempt.report.clear
-        if clear is None:
-            return verdict
-        new = verdict.control
-        # A path that slides along the kink of a norm passes it in each step.
-        may_slide = (old.slack > 1) | (old.roughness > _TOO_ROUGH)
-        share = jnp.minimum(clear.of_gates, jnp.where(may_slide, 1, clear.of_norms))
-        rounding = float(jnp.finfo(share.dtype).eps) * attempt.t1
-        share = jnp.where(share * new.last_h > _SHORTEST_CUT * rounding, share, 1)
-        # Far from the start, the tolerance can be wider than a well.
-        is_coarse = verdict.coarseness > jnp.maximum(
-            _COARSE, _SWAY_ALLOWANCE * self.rtol
-        )
-        share = jnp.minimum(share, jnp.where(is_coarse, clear.of_sway, 1))
-        h = share * new.last_h
-        cuts = (
-            verdict.keep
-            & (share < 1)
-            & (attempt.end - attempt.t0 > instant(attempt.end))
-        )
-        return verdict.with_control(h=jnp.where(cuts, h, new.h))._replace(
-            keep=verdict.keep & ~cuts
-        )
-
-
-class FollowSignal(AbstractPart):
-    """Keeps steps short enough for their samples to follow `until` and restarts."""
-
-    inner: AbstractPart
-
-    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        verdict = self.inner(attempt, old)
-        assert attempt.report.turns is not None
-        factors = jnp.array(_MOST_FACTOR_BY_TURNS, old.h.dtype)
-        factor = factors.at[attempt.report.turns.astype("int32")].get(mode="clip")
-        keep = verdict.keep & (factor >= 1)
-        longest = factor * jnp.where(keep, old.h, verdict.control.last_h)
-        h = jnp.minimum(verdict.control.h, longest)
-        return verdict.with_control(h=h)._replace(keep=keep)
 
 
 class LoosenAtKinks(AbstractPart):
@@ -340,43 +250,14 @@ class LoosenAtKinks(AbstractPart):
         # A run that can end soon enough keeps all its accuracy.
         is_bearable = (old.slack == 1) & (steps_left <= _BEARABLE_STEPS)
         is_slow = (old.steps > _STEPS_BEFORE_LOOSENING) & ~is_bearable
-        is_stalling = (roughness > _TOO_ROUGH) & is_slow
-        is_stalling |= (roughness > _TOO_ROUGH) & (new.h < instant(attempt.t1))
+        is_stalling = (roughness > TOO_ROUGH) & is_slow
+        is_stalling |= (roughness > TOO_ROUGH) & (new.h < instant(attempt.t1))
         loosens = self.tolerances.may_loosen & _has_room(self.tolerances, old.slack)
         loosens &= is_stalling & verdict.has_long_way(attempt)
         return verdict.with_control(
             slack=jnp.where(loosens, _LOOSENING * old.slack, old.slack),
             roughness=jnp.where(loosens, 0, roughness),
             pace=pace,
-        )
-
-
-class FollowCoefficient(AbstractPart):
-    """Shortens a step in which a coefficient's slopes don't add up to its change.
-
-    Error estimates take the field for smooth, and see a hundredth of such a miss.
-    """
-
-    inner: AbstractPart
-    rtol: Scalar
-
-    def __call__(self, attempt: Attempt, old: Control) -> Verdict:
-        verdict = self.inner(attempt, old)
-        missed, new = attempt.report.missed_change, verdict.control
-        if missed is None:
-            return verdict
-        noise = _COEFFICIENT_ROUNDINGS * float(jnp.finfo(missed.dtype).eps)
-        error = missed / (self.rtol + noise)
-        factor = jnp.maximum(_SAFETY * error ** (-1 / _RULE_ORDER), _LEAST_FACTOR)
-        # The field is not to blame, so nothing that the other parts saw is to count.
-        retry = old._replace(
-            h=jnp.minimum(factor, 0.5) * new.last_h, steps=new.steps, units=new.units
-        )
-        onward = new._replace(
-            h=jnp.minimum(new.h, jnp.fmax(factor * new.last_h, old.h))
-        )
-        return verdict._replace(
-            keep=verdict.keep & (error <= 1), control=where(error <= 1, onward, retry)
         )
 
 

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from ..._core.compile import compiled
 from ..._core.loops import update_if
-from ..._core.switches import INSTANT, roundings_between
+from ..._core.switches import TICK, roundings_between
 from ..._core.tree import cast_like, without_derivatives
 from ..._core.types import Count, Flag, FlagLike, Scalar, SolverState, Y
 from ..._problem.base import Problem
@@ -48,7 +48,7 @@ class MonitorState(NamedTuple):
     inner: SolverState
     piece: Piece | None  # If the coefficients have switches.
     extra_work: Count  # The gradients that crossing those took.
-    was_instant: Flag  # Then the solver's memory is that of another field.
+    was_tick: Flag  # Then the solver's memory is that of another field.
     stop: Stop | None
     tangent: Tangent | None
     kinks: KinkWatch | None
@@ -79,7 +79,12 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         return self.solver.error_order(terms)
 
     def first_state(
-        self, inner: SolverState, piece: Piece | None, elapsed: Scalar, y: Y
+        self,
+        inner: SolverState,
+        piece: Piece | None,
+        was_tick: Flag,
+        elapsed: Scalar,
+        y: Y,
     ) -> MonitorState:
         may_stop = self.setup.until is not None or self.restarts is not None
         tangent = None
@@ -91,7 +96,7 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
             inner=inner,
             piece=piece,
             extra_work=jnp.int32(0),
-            was_instant=jnp.bool_(False),
+            was_tick=was_tick,
             stop=Stop.none(elapsed, y) if may_stop else None,
             tangent=tangent,
             kinks=None if tangent is None else KinkWatch.start(elapsed),
@@ -102,17 +107,17 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         first, last = clocks if piece is None else map(piece.clip, clocks)
         return ExactStepTerm(self.setup.flow, t0=first, t1=last, step=t1 - t0)
 
-    def _over_instant(self, term: ExactStepTerm) -> tuple[ExactStepTerm, Flag]:
+    def _over_tick(self, term: ExactStepTerm) -> tuple[ExactStepTerm, Flag]:
         """A step of a few roundings of t sees the flow that a fixed step would.
 
         Its stages can't sum a steep coefficient's slope, and no shorter step could.
         """
         first, last = term.t0, term.t1
         length = roundings_between(first, last)
-        is_instant = (length > 1) & (length <= INSTANT)
-        flow = self.setup.flow.within_step(first, jnp.where(is_instant, last, first))
-        step = jnp.where(is_instant, last - first, term.step)
-        return ExactStepTerm(flow, t0=first, t1=last, step=step), is_instant
+        is_tick = (length > 1) & (length <= TICK)
+        flow = self.setup.flow.within_step(first, jnp.where(is_tick, last, first))
+        step = jnp.where(is_tick, last - first, term.step)
+        return ExactStepTerm(flow, t0=first, t1=last, step=step), is_tick
 
     def step(
         self,
@@ -132,10 +137,10 @@ class Monitor(AbstractSolver, diffrax.AbstractAdaptiveSolver):
         missed = self.setup.flow.missed_change(term.t0, term.t1)
         is_stale = False
         if missed is not None:
-            term, is_instant = self._over_instant(term)
-            is_stale = is_instant | state.was_instant
-            state = state._replace(was_instant=is_instant)
-            missed = jnp.where(roundings_between(term.t0, term.t1) > INSTANT, missed, 0)
+            term, is_tick = self._over_tick(term)
+            is_stale = is_tick | state.was_tick
+            state = state._replace(was_tick=is_tick)
+            missed = jnp.where(roundings_between(term.t0, term.t1) > TICK, missed, 0)
         start = (y0, state.inner, is_stale)
         step = self._take(term, *start)
         judged = step if state.tangent is None else self._repeat(term, *start)

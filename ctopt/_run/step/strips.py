@@ -22,8 +22,8 @@ from .gates import Gates, read_gates
 
 # What goes into a smooth gate may change by at most this factor in a step.
 _ABRUPT = 3
+# A gate sways if it changes by this share, in a move of that share of `_ROUNDINGS`.
 _SWAY = 0.03
-# A sway counts in a move of this share of `_ROUNDINGS`.
 _LEAST_SWAY = 0.1
 # Two thresholds within so many roundings are one, and a divisor within as many is 0.
 _ROUNDINGS = 100
