@@ -15,17 +15,22 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def _is_in_forward_mode(leaf: object) -> bool:
+def _derivatives(leaf: object) -> list[Tracer]:
+    """A tracer for each derivative that is being taken of it."""
     if not isinstance(leaf, Tracer):
-        return False
+        return []
     # One transformation's tracer holds that of the next one out.
-    inner = getattr(leaf, "primal", None), getattr(leaf, "val", None)
-    return isinstance(leaf, JVPTracer) or any(map(_is_in_forward_mode, inner))
+    if hasattr(leaf, "primal"):
+        return [leaf, *_derivatives(leaf.primal)]
+    return _derivatives(getattr(leaf, "val", None))
 
 
-def is_in_forward_mode(tree: PyTree) -> bool:
-    """Whether `jvp`, `jacfwd` or `hessian` is at work, with no `jit` in between."""
-    return any(map(_is_in_forward_mode, jax.tree.leaves(tree)))
+def is_past_one_gradient(tree: PyTree) -> bool:
+    """Whether forward mode or a second derivative is at work, with no `jit` between."""
+    return any(
+        len(tracers) > 1 or any(isinstance(x, JVPTracer) for x in tracers)
+        for tracers in map(_derivatives, jax.tree.leaves(tree))
+    )
 
 
 def is_transformed(inputs: PyTree) -> bool:

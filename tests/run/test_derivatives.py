@@ -163,3 +163,8 @@ def test_a_second_derivative_across_a_jump_of_the_hessian_is_refused():
     assert jax.hessian(end)(2.0, 0.5) == 0
     with pytest.raises(Exception, match="jump of the Hessian"):
         jax.hessian(end)(2.0, 3.0)
+
+
+def test_a_gradient_of_a_gradient():
+    end = lambda a: ctopt.simulate(FLOW, lambda w: a * w**2 / 2, 1.0, 1).w
+    assert jax.grad(jax.grad(end))(1.0) == pytest.approx(np.exp(-1), rel=1e-7)

@@ -11,7 +11,7 @@ from ..._core.faults import Check
 from ..._core.inputs import as_array
 from ..._core.legs import ProgressBar
 from ..._core.sharding import may_be_sharded
-from ..._core.tracing import is_in_forward_mode, is_transformed
+from ..._core.tracing import is_past_one_gradient, is_transformed
 from ..._core.tree import size_of
 from ..._core.types import Y
 from ..._solver.adapt import for_adaptive_steps
@@ -42,7 +42,7 @@ def _may_flatten(plan: FlowPlan, like: Y) -> bool:
 
 
 def _run_transformed(plan: FlowPlan, origin: Origin, checks: Sequence[Check]) -> Whole:
-    if plan.adjoint is None and is_in_forward_mode((plan, origin)):
+    if plan.adjoint is None and is_past_one_gradient((plan, origin)):
         # It has both modes, in case a reverse derivative is taken of this one.
         plan = plan._replace(adjoint=diffrax.DirectAdjoint())
     deferral = current_deferral()
