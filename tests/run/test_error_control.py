@@ -544,3 +544,8 @@ def test_a_small_motion_far_out_beside_a_large_one(origin):
 def test_a_well_that_is_narrower_than_the_tolerance_holds_the_path(centre):
     f = lambda w: jnp.log1p(((w - centre) / 0.1) ** 2) - w
     close(ctopt.simulate(FLOW, f, np.float32(0), 1.1 * centre).w, centre, 0.1)
+
+
+def test_a_beta_that_switches_at_the_start():
+    end = lambda beta: ctopt.simulate(ctopt.ISHD(1.0, beta), bowl, 1.0, 3).w
+    close(end(lambda t: jnp.where(t > 0, 0.5, 0)), oscillator(1, 1.5, 3), 1e-8)
