@@ -36,7 +36,8 @@ _WAIT = 4
 _OUT_OF_STEPS = Fault(
     "The gradient was still above `tol` after `max_steps` ({k}). Raise either, or "
     "change the `step` or the method. If the coordinates differ much in scale, rescale "
-    "them, as by standardizing features.",
+    "them, as by standardizing features. At a kink, as of an L1 penalty, the gradient "
+    "need not get small at all.",
     "out of steps",
 )
 UNBOUNDED = Fault(
@@ -49,8 +50,8 @@ _OVERSHOT = Fault(
     "has overshot, perhaps onto a plateau. Lower the `step`.",
     "diverged",
 )
-_AT_SADDLE = Fault(
-    "After `max_steps` ({k}) the run is still at a saddle or a maximum, where the "
+AT_SADDLE = Fault(
+    "After {k} steps the run is still at a saddle or a maximum, where the "
     "gradient is too small to lead away. Move `w0` a little, as by random numbers in "
     "place of zeros. To accept any point with a small gradient, give `tol`.",
     "out of steps",
@@ -230,7 +231,7 @@ def descend(plan: DescentPlan, run: Descent, limit: Count, budget: Count) -> Des
         outside,
         _OVERSHOT.when(test.has_converged & _has_risen(plan, run)),
         _OUT_OF_STEPS.when(~test.has_converged & (test.slope > test.goal)),
-        _AT_SADDLE.when(test.is_at_saddle),
+        AT_SADDLE.when(test.is_at_saddle),
         _STILL_FAR.when(~test.has_converged),
     ]
     return DescentLeg(

@@ -282,6 +282,12 @@ def test_a_run_that_stays_on_a_saddle_says_so(w0):
         ctopt.minimize(DESCENT, f, w0)
 
 
+def test_a_deep_network_that_starts_at_zero_is_on_a_saddle():
+    with pytest.raises(RuntimeError, match="saddle"):
+        ctopt.minimize(DESCENT, lambda w: (jnp.prod(w) - 1) ** 2, np.zeros(3))
+    assert ctopt.minimize(DESCENT, lambda w: w**4, 0.0).ok
+
+
 def test_a_flat_valley_across_the_axes_from_far_away():
     f = lambda w: (w[0] + w[1]) ** 2 + 1e-5 * (w[0] - w[1]) ** 2
     run = ctopt.minimize(DESCENT, f, np.float32([100, 101]), throw=False)
