@@ -549,3 +549,9 @@ def test_a_well_that_is_narrower_than_the_tolerance_holds_the_path(centre):
 def test_a_beta_that_switches_at_the_start():
     end = lambda beta: ctopt.simulate(ctopt.ISHD(1.0, beta), bowl, 1.0, 3).w
     close(end(lambda t: jnp.where(t > 0, 0.5, 0)), oscillator(1, 1.5, 3), 1e-8)
+
+
+def test_errors_within_a_loose_tolerance_are_no_lost_digits():
+    f, w0 = ctopt.problems.Rosenbrock(), np.resize([-1.2, 1.0], 20)
+    end = lambda rtol: ctopt.simulate(ctopt.ISHD(0.5, 0.01), f, w0, 20, rtol=rtol).w
+    close(end(1e-2), end(1e-9), 2e-2)

@@ -11,6 +11,7 @@ A part of the state is the position or the velocity. Two tests must pass by defa
 With an `atol` there is the second test alone, in the usual form, on the whole state.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -195,8 +196,9 @@ def _raised(floors: Y, factor: Scalar, by: Y) -> Y:
     return jax.tree.map(lambda floor, x: jnp.fmax(floor, factor * x), floors, by)
 
 
-def _trough(old: Array, error: Array, size: Array) -> Array:
-    is_lost = (abs(error) > _LOST * size) | jnp.isfinite(old)
+def _trough(own_rtol: Scalar, old: Array, error: Array, size: Array) -> Array:
+    # What a loose tolerance allows anyway is no loss.
+    is_lost = (abs(error) > jnp.maximum(_LOST, 2 * own_rtol) * size) | jnp.isfinite(old)
     lowest = jnp.where(is_lost, jnp.minimum(old, size), old)
     return jnp.where(abs(error) > _UNSTABLE * size, size, lowest)
 
@@ -259,7 +261,9 @@ def measure(
             travel=travel,
             depth=depth,
             floors=_raised(floors, of_peak, own_sizes),
-            troughs=jax.tree.map(_trough, old.troughs, move.error, sizes),
+            troughs=jax.tree.map(
+                functools.partial(_trough, own_rtol), old.troughs, move.error, sizes
+            ),
             last_miss=jnp.zeros_like(miss),
         ),
         retried=old._replace(
