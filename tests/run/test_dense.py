@@ -61,5 +61,5 @@ def test_a_hidden_mode_that_begins_to_grow():
 def test_a_cheap_gradient_keeps_chebyshev():
     f, w0 = ctopt.problems.Quadratic(np.geomspace(1, 1e5, 2000)), np.ones(2000)
     path = ctopt.simulate(ctopt.GradientFlow(), f, w0, 1, ts=[1], rtol=1e-4)
-    assert path.solver == "Tsit5, Chebyshev"
+    assert path.solver == "Dopri8, Chebyshev"
     assert np.allclose(path.w[0], np.exp(-1), 1e-2)
