@@ -1,5 +1,7 @@
 """A coefficient whose slope is in the field, where it jumps or is too steep to sum."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -28,6 +30,17 @@ def _may_be_abrupt(coefficient: Coefficient, like: Scalar) -> bool:
     if not may_switch(coefficient) or isinstance(coefficient, Schedule):
         return False
     return switch_reader(lambda t: evaluate(coefficient, t), like) is not None
+
+
+def never_jump(coefficients: Sequence[object], like: Scalar) -> bool:
+    """Whether there are some, and their operations show all to be continuous."""
+
+    def may_jump(coefficient: Coefficient) -> bool:
+        value = lambda t: evaluate(coefficient, t)
+        return switch_reader(value, like, only_jumps=True) is not None
+
+    varying = filter(may_switch, coefficients)
+    return bool(coefficients) and not any(map(may_jump, varying))
 
 
 def missed_share(

@@ -13,7 +13,7 @@ from .._core.inputs import Start
 from .._core.keys import with_plain_keys, with_typed_keys
 from .._core.loops import checkpoint
 from .._core.module import Module
-from .._core.program import holds_foreign
+from .._core.program import holds_foreign, is_foreign
 from .._core.tree import add, cast_like, subtract
 from .._core.types import (
     Count,
@@ -25,6 +25,7 @@ from .._core.types import (
     SolverState,
     Y,
 )
+from .._flow.abrupt import never_jump
 from .._flow.base import AbstractFlow, as_flow
 from .._flow.snapshot import snapshot_flow
 from .._problem.base import Problem
@@ -166,11 +167,14 @@ class Method(Module):
         term = self.term(state.t, state.step, end)
         jump = None
         if not self.stepper.follows_jumps:
-            # The jump takes the gradient at the start, which the step can share.
-            shared = Memoized(f)
-            moved = self.flow.across(term.t0, term.t1, state.y, shared)
-            if moved is not state.y:
-                jump, f = subtract(moved, state.y), shared
+            # A user's flow may have coefficients that it does not list.
+            listed = () if is_foreign(self.flow) else self.flow.coefficients()
+            if not never_jump(listed, term.t0):
+                # The jump takes the gradient at the start, which the step can share.
+                shared = Memoized(f)
+                moved = self.flow.across(term.t0, term.t1, state.y, shared)
+                if moved is not state.y:
+                    jump, f = subtract(moved, state.y), shared
             flow = self.flow.within_step(term.t0, term.t1)
             term = dataclasses.replace(term, vector_field=flow)
         memory = with_typed_keys(state.solver_state)
