@@ -22,7 +22,7 @@ from ..step.dense_cost import DenseCost, dense_cost
 from .opening import Origin, Run, state_like, values_of
 from .segment import FlowPlan
 
-# From here on it takes no more gradients than Tsit5, and errs less.
+# Below this it errs less than Tsit5, for at most about a quarter more gradients.
 _DOPRI8_BELOW = 2e-4
 # Up to this size both explicit solvers share one compilation on a CPU, so that no
 # tolerance compiles anew. Room for the stages of both would slow a larger run down.
