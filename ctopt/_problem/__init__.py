@@ -7,5 +7,6 @@ game        min over x, max over y
 memo        a problem that takes the gradient at given arrays once
 snapshot    a problem as it is at a call, and the count of the gradients taken of it
 curvature   the eigenvalues at a point, and how far a minimizer is
+way_down    whether an objective falls away from a point without slope or curvature
 divergence  whether a run has left its start far behind, for the worse
 """

@@ -14,6 +14,7 @@ from .._core.tree import any_entry, dot, largest, norm, subtract
 from .._core.types import Count, CountLike, Flag, FlagLike, Params, Scalar, Y
 from .._method.method import Method, MethodState
 from .._problem.curvature import newton_step, rounding_noise
+from .._problem.way_down import has_way_down
 from .fixed import MethodStart, check_end, start_state, step_work
 from .progress import BarState, progress_meter
 from .safe_step import has_risen
@@ -50,8 +51,8 @@ _OVERSHOT = Fault(
     "has overshot, perhaps onto a plateau. Lower the `step`.",
     "diverged",
 )
-AT_SADDLE = Fault(
-    "After {k} steps the run is still at a saddle or a maximum, where the "
+_AT_SADDLE = Fault(
+    "After `max_steps` ({k}) the run is still at a saddle or a maximum, where the "
     "gradient is too small to lead away. Move `w0` a little, as by random numbers in "
     "place of zeros. To accept any point with a small gradient, give `tol`.",
     "out of steps",
@@ -141,7 +142,13 @@ def _tested(plan: DescentPlan, run: Descent, g: Params) -> _Test:
 
     def with_distance() -> _Test:
         left, is_at_saddle, work = newton_step(problem, w, g)
-        is_near = _is_near(w, flow.position(run.first_y), left)
+        first = flow.position(run.first_y)
+        is_near = _is_near(w, first, left)
+        if problem.is_objective:
+            size = largest((w, first))
+            reach = jnp.where(size > 0, size, 1)
+            falls = lambda: has_way_down(problem, w, g, left, reach)
+            is_at_saddle = update_if(is_near & ~is_at_saddle, falls, is_at_saddle)
         return test._replace(
             has_converged=is_near & ~is_at_saddle,
             is_at_saddle=is_at_saddle,
@@ -231,7 +238,7 @@ def descend(plan: DescentPlan, run: Descent, limit: Count, budget: Count) -> Des
         outside,
         _OVERSHOT.when(test.has_converged & _has_risen(plan, run)),
         _OUT_OF_STEPS.when(~test.has_converged & (test.slope > test.goal)),
-        AT_SADDLE.when(test.is_at_saddle),
+        _AT_SADDLE.when(test.is_at_saddle),
         _STILL_FAR.when(~test.has_converged),
     ]
     return DescentLeg(

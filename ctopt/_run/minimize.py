@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.compile import Compiler, compiled
-from .._core.faults import Check, first_fault
+from .._core.faults import Check
 from .._core.inputs import as_array, as_count, as_positive, as_scalar, as_start
 from .._core.legs import ProgressBar, run_in_legs
 from .._core.tracing import is_traced
@@ -19,7 +19,6 @@ from .._method.method import Method, MethodState, as_method
 from .._problem.base import Problem
 from .._problem.objective import as_problem
 from .descent import (
-    AT_SADDLE,
     UNBOUNDED,
     Descent,
     DescentLeg,
@@ -31,7 +30,7 @@ from .descent import (
 from .fixed import MethodStart
 from .implicit import as_root
 from .iterate import check_step, define_method_run
-from .safe_step import is_flat_saddle, overshot, stable_limit
+from .safe_step import overshot, stable_limit
 from .trajectory import MethodOptions, Trajectory, conclude
 
 # A chosen step is held against the curvature after this many steps, and twice that, …
@@ -234,10 +233,6 @@ def minimize(
     last = _descend(frozen, chooser, frozen_start, checks, max_steps, progress)
 
     first, state = last.run.first_y, last.run.state
-    outcome = last.outcome
-    if tol is None and not is_traced(last) and int(state.k) == 0 and outcome.ok:
-        is_stuck = is_flat_saddle(frozen.setup.problem, frozen_start.w)
-        outcome = first_fault([AT_SADDLE.when(is_stuck)], state.t)
     if has_own_derivative and is_traced((plan, start)):
         root = as_root(plan.setup.problem, flow.position(state.y), throw)
         first = _moved(flow, first, start.w)
@@ -247,7 +242,7 @@ def minimize(
         state=state,
         _solver=definition.options.label,
         _definition=definition,
-        _outcome=outcome,
+        _outcome=last.outcome,
         _ts=ts,
         _rows=rows,
         _success="converged",

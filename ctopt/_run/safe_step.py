@@ -10,8 +10,6 @@ from .._core.tree import (
     dtype_of,
     largest,
     norm,
-    repeated,
-    scatter_like,
     subtract,
 )
 from .._core.types import Flag, Params, Scalar
@@ -36,9 +34,6 @@ _FLAT = 0.05
 _SHARES_OF_WAY = np.geomspace(1e-8, 1, 200)
 _CLEARLY = 1e-2
 _ROUNDINGS = 30
-# Where there is no curvature, so many points this far off show any way down.
-_NEIGHBOURS = 16
-_NEIGHBOURHOOD = 0.3
 
 
 @compiled
@@ -109,23 +104,6 @@ def _has_lower_point(problem: ProblemSnapshot, start: Params, end: Params) -> Fl
     shares = jnp.asarray(_SHARES_OF_WAY, dtype_of(start))
     values = jax.lax.map(lambda s: problem(combine((1, start), (s, way))), shares)
     return jnp.nanmin(values) < last - _CLEARLY * (abs(first - last) + abs(last))
-
-
-@compiled
-def _has_lower_neighbour(problem: ProblemSnapshot, w: Params) -> Flag:
-    here = problem(w)
-    reach = _NEIGHBOURHOOD * jnp.where(largest(w) > 0, largest(w), 1)
-    directions = scatter_like(repeated(w, _NEIGHBOURS))
-    values = jax.lax.map(lambda d: problem(combine((1, w), (reach, d))), directions)
-    rounding = _ROUNDINGS * float(jnp.finfo(here.dtype).eps) * abs(here)
-    return jnp.nanmin(values) < here - rounding
-
-
-def is_flat_saddle(problem: ProblemSnapshot, w: Params) -> bool:
-    """Whether it has no curvature and is no minimum, as a deep network is at zero."""
-    if not problem.is_objective or estimate_eigenvalues(problem, w).any():
-        return False
-    return bool(_has_lower_neighbour(problem, w))
 
 
 def overshot(

@@ -288,6 +288,20 @@ def test_a_deep_network_that_starts_at_zero_is_on_a_saddle():
     assert ctopt.minimize(DESCENT, lambda w: w**4, 0.0).ok
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_flat_saddle_that_the_run_comes_to_later(dtype):
+    f = lambda w: (w[0] + jnp.prod(w[1:]) - 2) ** 2 + (w[0] - jnp.prod(w[1:])) ** 2
+    run = jax.jit(lambda w0: ctopt.minimize(DESCENT, f, w0, 0.1, throw=False))
+    assert "saddle" in run(np.zeros(4, dtype)).message
+    assert run(np.full(4, 0.8, dtype)).ok
+
+
+def test_an_inflection_is_no_minimizer():
+    f = lambda w: w**3 + w**4 / 4
+    run = ctopt.minimize(DESCENT, f, np.float32(1), 0.05, throw=False)
+    assert not run.ok
+
+
 def test_a_flat_valley_across_the_axes_from_far_away():
     f = lambda w: (w[0] + w[1]) ** 2 + 1e-5 * (w[0] - w[1]) ** 2
     run = ctopt.minimize(DESCENT, f, np.float32([100, 101]), throw=False)
