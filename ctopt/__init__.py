@@ -18,6 +18,7 @@ from ._flow.named import (
     su_boyd_candes,
     wibisono,
 )
+from ._flow.sde import SDE
 from ._method.classics import (
     extragradient,
     extrapolated,
@@ -36,6 +37,7 @@ from ._method.stability import max_stable_step, spectral_radius
 from ._method.to_optax import to_optax
 from ._problem.base import AbstractProblem
 from ._problem.game import Game
+from ._problem.minibatch import Minibatch
 from ._problem.objective import gradient
 from ._problem.operator import Operator
 from ._recurrence.inertia import (
@@ -59,9 +61,10 @@ from ._solver.leapfrog import ConformalLeapfrog
 from ._solver.lookahead import LookaheadEuler
 from ._solver.rodas import Rodas4
 from ._solver.symplectic import SymplecticEuler
-from ._study.compare import Comparison, compare
-from ._study.convergence import Convergence, convergence
+from ._study.compare import compare
+from ._study.convergence import convergence
 from ._study.rate import Rate, fit_rate
+from ._study.results import Comparison, Convergence
 from ._study.tune import Tuned, tune
 
 __all__ = [
@@ -87,12 +90,14 @@ __all__ = [
     "LookaheadEuler",
     "Method",
     "MethodState",
+    "Minibatch",
     "MovingAverage",
     "Operator",
     "PolynomialExtrapolation",
     "PowerLaw",
     "Rate",
     "Rodas4",
+    "SDE",
     "Schedule",
     "SymplecticEuler",
     "Trajectory",

@@ -21,9 +21,10 @@ from ._method.method import Method
 from ._method.stability import ROUNDING, mode_radii
 from ._run.reading import unshared
 from ._run.trajectory import MethodOptions, Trajectory
-from ._study.compare import Comparison
-from ._study.convergence import Convergence
 from ._study.reference import as_matrix
+from ._study.results import Comparison, Convergence
+from ._study.weak_compare import WeakComparison
+from ._study.weak_order import WeakConvergence
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,6 +48,7 @@ _NARROWEST_SIDE = 0.2
 _CONTOUR_QUANTILES = np.linspace(0.06, 0.99, 13) ** 2
 _ROWS_FRAMED_OF_A_FAILURE = 10
 _MOST_MARKERS = 100
+_BAND = (1 / 6, 5 / 6)
 _STABILITY_GRID = 161
 _LARGEST_RADIUS = 10
 
@@ -88,6 +90,12 @@ def _draw(
     return _COLOURS[index]
 
 
+def _shade(
+    ax: "Axes", x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str
+) -> None:
+    ax.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+
+
 def _legend(ax: "Axes", place: Literal["best", "upper right"] = "best") -> "Axes":
     """Labels stay text: a `$` starts no formula, and a leading `_` hides nothing."""
     handles = list(dict.fromkeys([*_series(ax), *ax.get_legend_handles_labels()[0]]))
@@ -104,9 +112,18 @@ def _choose(name: str, choice: str, **options: _Axis) -> _Axis:
     return options[choice]
 
 
-def _runs(trajectories: _Several[Trajectory]) -> list[tuple[str, Trajectory]]:
+def _is_ensemble(run: Trajectory) -> bool:
+    """Whether it is a batch of noisy runs at the same times."""
+    ts = np.asarray(run.ts)
+    return run.state.noise is not None and ts.ndim == 2 and bool((ts == ts[0]).all())
+
+
+def _runs(
+    trajectories: _Several[Trajectory], takes_ensembles: bool = False
+) -> list[tuple[str, Trajectory]]:
     runs = _labelled(trajectories)
-    if not runs or any(run.ts.ndim != 1 for _, run in runs):
+    is_taken = lambda run: run.ts.ndim == 1 or (takes_ensembles and _is_ensemble(run))
+    if not runs or not all(is_taken(run) for _, run in runs):
         raise ValueError(
             "Give one run or more, unbatched. `batch[i]` is member i of a batch, and "
             "`list(batch)` has them all."
@@ -223,6 +240,8 @@ def history(
 ) -> "Axes":
     """How the objective or the gradient's norm falls.
 
+    A batch of noisy runs is drawn as its mean, in a band that holds two thirds of them.
+
     Args:
         trajectories: a run, a list of them, or a dictionary by label.
         y: "value" or "gradient".
@@ -250,8 +269,9 @@ def history(
     )
     ax = _axes(ax)
     is_positive = True
-    for label, run in _runs(trajectories):
-        xs = _ode_times(run) if x == "time" else run.grads_spent
+    for label, run in _runs(trajectories, takes_ensembles=True):
+        one = run[0] if _is_ensemble(run) else run
+        xs = _ode_times(one) if x == "time" else one.grads_spent
         if xs is None:
             raise ValueError(
                 f"The run {label} has no count of gradients at each row. Only "
@@ -262,7 +282,12 @@ def history(
             heights = heights - float(minimum)
         else:
             is_positive &= not (heights < 0).any() and bool((heights > 0).any())
-        _draw(ax, xs, heights, label)
+        if one is run:
+            _draw(ax, xs, heights, label)
+        else:
+            colour = _draw(ax, xs, heights.mean(axis=0), label)
+            low, high = np.quantile(heights, _BAND, axis=0)
+            _shade(ax, xs, low, high, colour)
     if is_positive:
         ax.set_yscale("log", nonpositive="mask")
     ax.set(xlabel=horizontal.label, ylabel=vertical.label)
@@ -305,6 +330,10 @@ def convergence(
         style = {"marker": marker, "markersize": 4, "linestyle": "none"}
         colour = _draw(ax, xs[used], errors[used], f"{label}, {verdict}", **style)
         ax.plot(xs[~used], errors[~used], color=colour, markerfacecolor="none", **style)
+        if isinstance(study, WeakConvergence):
+            ax.errorbar(
+                xs, errors, study.mean.error_bars, color=colour, linestyle="none"
+            )
         if study.order is not None:
             line = study.deltas[used] ** study.order
             scale = errors[used][-1] / line[-1]
@@ -319,14 +348,43 @@ def convergence(
     return _legend(ax)
 
 
+def _draw_moments(
+    ax: "Axes", result: WeakComparison, y: int | Literal["value", "spread"]
+) -> None:
+    named = {f"resolution {r}": moments for r, moments in result.equations.items()}
+    for label, moments in (named | {"iterates": result.method}).items():
+        if y == "value":
+            middle, width = moments.value, moments.value_deviation
+        elif y == "spread":
+            middle, width = moments.spread, moments.spread_error
+        else:
+            middle, width = (
+                as_matrix(x)[:, int(y)] for x in (moments.mean, moments.deviation)
+            )
+        _shade(
+            ax,
+            result.ts,
+            middle - width,
+            middle + width,
+            _draw(ax, result.ts, middle, label),
+        )
+    names = {"value": "$f$", "spread": "tr Cov $w$"}
+    ax.set(ylabel=names[y] if isinstance(y, str) else f"$w_{{{int(y) + 1}}}$")
+
+
 def comparison(
-    result: Comparison, *, y: int | Literal["error"] = "error", ax: "Axes | None" = None
+    result: Comparison,
+    *,
+    y: int | Literal["error", "value", "spread"] | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """A method's ODEs against time.
 
     Args:
         result: what `ctopt.compare` returned.
-        y: "error", or the number of a coordinate to draw beside the iterates.
+        y: "error", or the number of a coordinate to draw beside the iterates. With
+            noise also "value", which is then the default, and "spread". Bands are a
+            standard deviation wide to each side, or for the spread a standard error.
         ax: the axes to draw on. By default new ones.
 
     Example:
@@ -334,8 +392,18 @@ def comparison(
         >>> ctopt.plot.comparison(result).get_ylabel()
         'distance from the iterates'
     """
+    is_noisy = isinstance(result, WeakComparison)
+    y = y if y is not None else "value" if is_noisy else "error"
+    if isinstance(y, str) and y not in (
+        ("error", "value", "spread") if is_noisy else ("error",)
+    ):
+        raise ValueError(
+            f'`y` is "error" or a number, or with noise "value" or "spread", not {y!r}.'
+        )
     ax = _axes(ax)
-    if y == "error":
+    if isinstance(result, WeakComparison) and y != "error":
+        _draw_moments(ax, result, y)
+    elif y == "error":
         late = slice(result.start + 1, None)
         for resolution, errors in result.errors.items():
             _draw(ax, result.ts[late], errors[late], f"resolution {resolution}")

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 
@@ -15,7 +16,7 @@ class _PlainKey:
     impl: Hashable = dataclasses.field(metadata={"static": True})
 
 
-def is_key(array: Array) -> bool:
+def is_key(array: Array | np.ndarray) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 

@@ -26,6 +26,7 @@ from .equations import (
     apply,
     has_custom_derivative,
     is_float_atom,
+    is_from_jax,
 )
 from .fingerprint import fingerprint, is_argument
 from .numpy_data import take
@@ -120,6 +121,13 @@ class _Code:
         return [read(atom, None) for atom in self.outputs]
 
 
+def _bytes_made(equations: Sequence[JaxprEqn]) -> int:
+    types = [
+        var.aval for equation in all_equations(equations) for var in equation.outvars
+    ]
+    return 1 + bytes_of([x for x in types if hasattr(x, "dtype")])
+
+
 class _Source(Uncompiled):
     """What a program was traced from. Only pickling uses it."""
 
@@ -178,20 +186,35 @@ class Program[Result]:
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]  # pyright: ignore[reportAttributeAccessIssue]
         return self._form.results.fill(shapes)  # pyright: ignore[reportArgumentType]
 
-    @property
-    def has_custom_derivative(self) -> bool:
-        return any(map(has_custom_derivative, self._form.code.equations))
+    def is_plain(self, trusts_jax: bool = False) -> bool:
+        """Whether its gradient can be taken later, and needs no trace of its own.
 
-    @property
-    def has_stops(self) -> bool:
-        return any(map(is_stop, all_equations(self._form.code.equations)))
+        A custom derivative is Python code, which differentiation would run then. And a
+        `stop_gradient` must act on the gradient, but not on that one's derivatives.
+        With `trusts_jax`, the rules of JAX's own functions count as fixed.
+        """
+        equations = self._form.code.equations
+        custom = filter(has_custom_derivative, equations)
+        if trusts_jax:
+            custom = (x for x in custom if not is_from_jax(x.params["call_jaxpr"]))
+        has_stops = any(map(is_stop, all_equations(equations)))
+        return not (has_stops or any(custom))
 
     @property
     def most_bytes(self) -> int:
         """The memory that it would take if no value were ever freed."""
-        equations = all_equations(self._form.code.equations)
-        types = [var.aval for equation in equations for var in equation.outvars]
-        return 1 + bytes_of([x for x in types if hasattr(x, "dtype")])
+        return _bytes_made(self._form.code.equations)
+
+    def bytes_from(self, first_argument: int) -> int:
+        """The same, of only those values that depend on its arrays from this one on."""
+        code = self._form.code
+        read = set(code.inputs[len(self._constants) + first_argument :])
+        equations = []
+        for equation in code.equations:
+            if any(isinstance(x, Var) and x in read for x in equation.invars):
+                read.update(equation.outvars)
+                equations.append(equation)
+        return _bytes_made(equations)
 
     def only_switches(self, first_argument: int) -> bool:
         """Whether it reads its arrays from this one on, but only to choose a result."""

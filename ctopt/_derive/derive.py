@@ -46,7 +46,7 @@ def _from_code(method: Method, resolution: int, obstacle: str) -> Equation:
         raise no_ode(label, ABRUPT)
     factory = method.stepper.optax_factory
     if factory is not None and (found.has_memory or resolution <= 1):
-        return MemoryEquation(factory, label, resolution, found.size)
+        return MemoryEquation(method, resolution, found)
     if found.has_residue:
         raise no_ode(label, "its step does not shrink in step with the step size")
     if found.has_memory:

@@ -1,10 +1,15 @@
 """What `derive` returns."""
 
 import abc
+from collections.abc import Callable
 from typing import cast
 
-from .._core.types import ScalarLike
+from .._core.inputs import as_positive
+from .._core.types import Model, Scalar, ScalarLike
 from .._flow.base import AbstractFlow
+from .._flow.sde import SDE
+from .._problem.base import Problem
+from .errors import no_loss
 
 
 class Equation(abc.ABC):
@@ -72,6 +77,38 @@ class Equation(abc.ABC):
         Returns:
             A flow for `simulate` or Diffrax. Give it the method's own `w0`.
         """
+
+    def sde(self, step: ScalarLike) -> SDE:
+        """The Itô equation that follows the method on a `Minibatch`.
+
+        Args:
+            step: The method's step, γ.
+
+        Returns:
+            An `SDE` of weak order `resolution` + 1, for `simulate`.
+        """
+        if self.resolution > 1:
+            raise ValueError("An SDE has the `resolution` 0 or 1. Derive one of those.")
+        return self._sde(as_positive("step", step))
+
+    @abc.abstractmethod
+    def _sde(self, step: ScalarLike) -> SDE: ...
+
+    def modified_loss(self, f: Problem, step: ScalarLike) -> Callable[[Model], Scalar]:
+        """The function whose gradient flow is this equation.
+
+        Args:
+            f: The objective. On a `Minibatch` with shuffled rows, the result has the
+                term that shuffling adds.
+            step: The method's step, γ.
+
+        Returns:
+            A function of w, which prints as a formula.
+        """
+        raise no_loss(
+            "it is read off a symbolic form, as of `ctopt.gradient_descent()` "
+            "or `ctopt.heavy_ball(0.9)`"
+        )
 
     @abc.abstractmethod
     def latex(self) -> str:

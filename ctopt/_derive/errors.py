@@ -21,3 +21,11 @@ class NotSymbolic(Exception):
 def no_ode(label: str, reason: str, kind: type[ValueError] = ValueError) -> ValueError:
     """The error that users see when the method named `label` has no flow at all."""
     return kind(f"{label} has no ODE that ctopt can derive: {reason}.")
+
+
+def no_sde(label: str, reason: str) -> ValueError:
+    return ValueError(f"{label} has no SDE that ctopt can derive: {reason}.")
+
+
+def no_loss(reason: str) -> ValueError:
+    return ValueError(f"This equation has no modified loss that ctopt knows: {reason}.")

@@ -21,22 +21,21 @@ from .._core.equations import inputs_read
 from .._core.inputs import as_positive
 from .._core.program import specialize
 from .._core.switches import switch_reader, switches_between
-from .._core.tree import add, combine, dtype_of, largest, subtract, where, zeros_like
-from .._core.types import Count, Flag, Params, Scalar, ScalarLike, Y
+from .._core.tree import add, combine, dtype_of, largest, subtract, where
+from .._core.types import Count, Flag, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow
-from .._method.method import is_counter
+from .._flow.sde import SDE
+from .._method.method import Method
 from .._problem.base import Problem
 from .._problem.objective import gradient
 from .._recurrence.optax_step import OptaxFactory, as_optax_needs
 from .equation import Equation
 from .errors import ABRUPT, JUMPS, no_ode
-from .probe import SHORT_STEP, STEP, start_and_push
+from .late_optimizer import LATE, LateOptimizer, with_schedules_at
+from .probe import SHORT_STEP, STEP, Findings, start_and_push
 from .scrutiny import jumps, scan_schedule
-
-# The parts of an optimizer's state that hold floats.
-type _Moments = list[PyTree[Array]]
-
-_LATE = 2**30  # A count at which bias corrections have vanished.
+from .stochastic.from_batches import sde_of_step
+from .stochastic.from_moments import sde_of_moments
 
 # The trial run feeds the optimizer other gradients at first, which it must forget.
 _MISLEADING_STEPS = 3
@@ -54,100 +53,6 @@ _PROPORTIONAL = 1e-4
 _SIZES = np.geomspace(1e-12, 1e12, 500)
 
 
-def _with(moments: _Moments, index: int, moment: PyTree[Array]) -> _Moments:
-    return [*moments[:index], moment, *moments[index + 1 :]]
-
-
-def _is_schedule(node: object) -> bool:
-    """A schedule's state is a count alone. One beside moments corrects their bias."""
-    fields = node if hasattr(node, "_fields") else ()
-    return len(fields) == 1 and eqx.is_array(fields[0]) and is_counter(fields[0])  # pyright: ignore[reportArgumentType, reportIndexIssue]
-
-
-def _at_step(state: PyTree[Array], k: Array, like: PyTree[Array]) -> PyTree[Array]:
-    """The state with k as the count of each schedule that `like` has."""
-    put = lambda model, node: type(node)(k) if _is_schedule(model) else node
-    return jax.tree.map(put, like, state, is_leaf=_is_schedule)
-
-
-class _LateOptimizer:
-    """An optimizer at step k of its schedules, with its state as a list of moments.
-
-    Its bias corrections are those of the step `late`.
-    """
-
-    def __init__(
-        self,
-        factory: OptaxFactory,
-        step: Scalar,
-        w: Params,
-        sweeps: int,
-        k: Scalar,
-        late: ScalarLike = _LATE,
-    ):
-        self._sweeps = sweeps  # One will do unless a moment is fed by a later one.
-        self._optimizer = factory(step)
-        is_like_w = lambda x: jax.tree.structure(x) == jax.tree.structure(w)
-        with as_optax_needs():
-            state = self._optimizer.init(w)
-        found, self._layout = jax.tree.flatten_with_path(state, is_leaf=is_like_w)
-        parts = [part for _, part in found]
-        is_float = lambda part: all(map(eqx.is_inexact_array, jax.tree.leaves(part)))
-        # `optax.inject_hyperparams` keeps numbers in the state that are no memory.
-        is_injected = lambda path: jax.tree_util.GetAttrKey("hyperparams") in path
-        self._slots = [
-            i
-            for i, (path, part) in enumerate(found)
-            if is_float(part) and not is_injected(path)
-        ]
-        at_late = lambda x: jnp.asarray(late) if is_counter(x) else x
-        state = _at_step(jax.tree.map(at_late, state), k, like=state)
-        self._parts = self._layout.flatten_up_to(state)
-        self._blank = [zeros_like(parts[i]) for i in self._slots]
-        self.anywhere = jax.tree.map(jnp.ones_like, (w, self._blank, w))
-        self._decays = self.decays(self.anywhere)
-
-    def decays(self, point: tuple[Params, _Moments, Params]) -> _Moments:
-        """The share of each entry of each moment that one step keeps."""
-        g, moments, w = point
-
-        def decay(index: int) -> PyTree[Array]:
-            advance = lambda x: self.update(g, _with(moments, index, x), w)[1][index]
-            ones = jax.tree.map(jnp.ones_like, moments[index])
-            return jax.jvp(advance, (moments[index],), (ones,))[1]
-
-        return list(map(decay, range(len(moments))))
-
-    def update(
-        self, g: Params, moments: _Moments, w: Params
-    ) -> tuple[Params, _Moments]:
-        parts = list(self._parts)
-        for slot, moment in zip(self._slots, moments, strict=True):
-            parts[slot] = moment
-        with as_optax_needs():
-            change, state = self._optimizer.update(g, self._layout.unflatten(parts), w)
-        parts = self._layout.flatten_up_to(state)
-        return change, [parts[slot] for slot in self._slots]
-
-    def fixed_point(self, advance: Callable[[_Moments], _Moments]) -> _Moments:
-        """Solve s = advance(s), where each moment is an average fed by other ones.
-
-        Unlike a Krylov solve, this is as accurate for small entries as for large.
-        """
-        moments = self._blank
-        for index, decay in self._sweeps * list(enumerate(self._decays)):
-            fed = advance(_with(moments, index, self._blank[index]))[index]
-            settled = jax.tree.map(lambda x, kept: x / (1 - kept), fed, decay)
-            moments = _with(moments, index, settled)
-        return moments
-
-    def settle(self, g: Params, w: Params) -> tuple[Params, _Moments]:
-        """The update and the moments, once it has long seen this gradient alone."""
-        moments = self.fixed_point(lambda moments: self.update(g, moments, w)[1])
-        change, _ = self.update(g, moments, w)
-        return change, moments
-
-
 class MemoryFlow(AbstractFlow):
     """The path that the optimizer follows once its start-up transient has died."""
 
@@ -159,7 +64,7 @@ class MemoryFlow(AbstractFlow):
     def __call__(self, t: ScalarLike, y: Y, f: Problem, /) -> Y:
         h = jnp.asarray(self.step, dtype_of(y))
         k = jnp.asarray(t, h.dtype) / h
-        at_step = lambda k: _LateOptimizer(self.factory, h, y, self.sweeps, k)
+        at_step = lambda k: LateOptimizer(self.factory, h, y, self.sweeps, k)
         optimizer = at_step(k)
         if self.resolution == 0:
             change, _ = optimizer.settle(gradient(f, y), y)
@@ -198,7 +103,7 @@ def _gap(a: PyTree[Array], b: PyTree[Array]) -> Scalar:
     return largest([jnp.zeros(()), subtract(a, b)])
 
 
-def _settles(model: _LateOptimizer, g: Array, w: Array) -> Flag:
+def _settles(model: LateOptimizer, g: Array, w: Array) -> Flag:
     """Whether the moments that it takes for settled stay as they are."""
     _, moments = model.settle(g, w)
     drift = _gap(model.update(g, moments, w)[1], moments)
@@ -213,7 +118,7 @@ def _try_out(
     def advance(old: _Trial) -> _Trial:
         misleads = old.k < _MISLEADING_STEPS
         fed = where(misleads, 9 * g[::-1], g)
-        held = _at_step(old.state, k.astype("int32"), like=old.state)
+        held = with_schedules_at(old.state, k.astype("int32"), like=old.state)
         with as_optax_needs():
             change, state = optimizer.update(fed, held, w)
         miss = jnp.where(misleads, 1, _gap(change, settled) / largest(settled))
@@ -231,7 +136,7 @@ def _try_out(
 
 def _switches_late(update_at: Callable[[Scalar], PyTree[Array]], k: Count) -> Flag:
     """Whether its program has a switch between step k and the latest."""
-    first, last = k.astype(float), jnp.asarray(_LATE, float)
+    first, last = k.astype(float), jnp.asarray(LATE, float)
     read = switch_reader(update_at, first, only_jumps=True)
     return switches_between(read, first, last)
 
@@ -242,11 +147,11 @@ def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:
     w, g = start_and_push(size)
     is_abrupt, k = jnp.bool_(False), jnp.zeros(())
     short = jnp.asarray(SHORT_STEP)
-    move_at = lambda k: _LateOptimizer(factory, short, w, sweeps, k).settle(g, w)[0]
+    move_at = lambda k: LateOptimizer(factory, short, w, sweeps, k).settle(g, w)[0]
     if inputs_read(move_at, k):
         is_abrupt, k = scan_schedule(move_at)
         k = jnp.round(k)
-    model = _LateOptimizer(factory, step, w, sweeps, k)
+    model = LateOptimizer(factory, step, w, sweeps, k)
     settled, moments = model.settle(g, w)
     trial = _try_out(factory, step, g, w, k, settled)
 
@@ -254,7 +159,7 @@ def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:
     nudged = lambda size: model.update(g, combine((1 + size, moments)), w)
     kink = _gap(add(nudged(_NUDGE), nudged(-_NUDGE)), combine((2, nudged(0.0))))
 
-    late_update = lambda late: _LateOptimizer(factory, step, w, sweeps, k, late).update(
+    late_update = lambda late: LateOptimizer(factory, step, w, sweeps, k, late).update(
         g, moments, w
     )
     is_settled = _settles(model, g, w)
@@ -264,7 +169,7 @@ def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:
         )
         is_settled &= jax.vmap(at_size)(jnp.asarray(_SIZES)).all()
 
-    velocity = lambda h: _LateOptimizer(factory, h, w, sweeps, k).settle(g, w)[0] / h
+    velocity = lambda h: LateOptimizer(factory, h, w, sweeps, k).settle(g, w)[0] / h
     coarse = velocity(_SHRINKING * step)
     fine = velocity(_SHRINKING * step / 10)
     return _Findings(
@@ -278,10 +183,14 @@ def _examine(subject: tuple[OptaxFactory, int, int], step: Scalar) -> _Findings:
 
 
 class MemoryEquation(Equation):
-    def __init__(self, factory: OptaxFactory, label: str, resolution: int, size: int):
+    def __init__(self, method: Method, resolution: int, probed: Findings):
+        factory, label, size = method.stepper.optax_factory, method.label, probed.size
+        assert factory is not None
         if resolution > 1:
             raise ValueError("For an Optax optimizer, `resolution` can be 0 or 1.")
         self._factory = factory
+        self._method = method
+        self._probed = probed
         self._label = label
         self.resolution = resolution
         for sweeps in 1, 2:
@@ -315,6 +224,14 @@ class MemoryEquation(Equation):
     def flow(self, step: ScalarLike) -> MemoryFlow:
         step = as_positive("step", step)
         return MemoryFlow(self._factory, step, self.resolution, self._sweeps)
+
+    def _sde(self, step: ScalarLike) -> SDE:
+        probed = self._probed
+        if not probed.has_memory:
+            return sde_of_step(self._method, self.resolution, step, probed.reads_count)
+        return sde_of_moments(
+            self._factory, self._label, probed.size, self.resolution, step
+        )
 
     def latex(self) -> str:
         lag = r" - \partial_s u\,(I - A)^{-1} DS[u_0] - \frac{1}{2} Du_0[u_0]"

@@ -1,5 +1,6 @@
 """The ODE of a step without memory, from the step's code alone."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -12,9 +13,11 @@ from .._core.inputs import as_positive
 from .._core.tree import combine, dtype_of, subtract, zeros_like
 from .._core.types import Flag, Params, Scalar, ScalarLike, Y
 from .._flow.base import AbstractFlow, Rest
+from .._flow.sde import SDE
 from .._method.method import Method, MethodState, with_real_count
 from .._problem.base import Problem
 from .equation import Equation
+from .stochastic.from_batches import sde_of_step
 
 _SINGULAR_START = Fault(
     "With α ~ r/t the steps are not smooth at t = 0, and no flow follows them there. "
@@ -115,6 +118,12 @@ class StepEquation(Equation):
         return StepFlow(
             self._method, as_positive("step", step), self.resolution, self.reads_count
         )
+
+    def _sde(self, step: ScalarLike) -> SDE:
+        sde = sde_of_step(self._method, self.resolution, step, self.reads_count)
+        # This flow refuses a start at which the steps are not smooth.
+        flow = StepFlow(sde.method, jnp.asarray(step), 0, self.reads_count)
+        return dataclasses.replace(sde, flow=flow) if self.is_singular else sde
 
     def latex(self) -> str:
         n = self.resolution + 1

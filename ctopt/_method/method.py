@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple, cast
 
 import diffrax
 import equinox as eqx
@@ -29,8 +30,10 @@ from .._flow.abrupt import never_jump
 from .._flow.base import AbstractFlow, as_flow
 from .._flow.snapshot import snapshot_flow
 from .._problem.base import Problem
+from .._problem.data_set import Batch
 from .._problem.divergence import Baseline
 from .._problem.memo import Memoized
+from .._problem.sampling import Noise
 from .._problem.snapshot import ProblemSnapshot
 from .._solver.adapt import as_solver, for_fixed_steps, with_root_finder
 from .._solver.base import AbstractSolver, Step
@@ -52,6 +55,7 @@ class MethodState(Module):
         work: the gradients spent, if they are counted.
         baseline: what the start was like, against which divergence is judged.
         has_fired: whether `until` has stopped the run, here or earlier.
+        noise: on a `Minibatch`, the seed of the batches and the model's state.
 
     Example:
         >>> run = ctopt.iterate(ctopt.gradient_descent(), lambda w: w**2, 1.0, 0.25, 4)
@@ -67,6 +71,7 @@ class MethodState(Module):
     work: Count | None = None
     baseline: Baseline | None = None
     has_fired: Flag | None = None
+    noise: Noise | None = None
 
     @property
     def t(self) -> Scalar:
@@ -75,6 +80,25 @@ class MethodState(Module):
     def time_at(self, k: CountLike) -> Scalar:
         # A product, since a sum of steps would drift.
         return self.t0 + jnp.asarray(k, self.step.dtype) * self.step
+
+
+class _Moving(NamedTuple):
+    """What a step changes in a state, but for k."""
+
+    y: Y
+    solver_state: SolverState
+    noise: Noise | None
+
+    @classmethod
+    def of(cls, state: MethodState) -> "_Moving":
+        return cls(state.y, state.solver_state, state.noise)
+
+    def put_into(self, state: MethodState, k: Count) -> MethodState:
+        return dataclasses.replace(state, k=k, **self._asdict())
+
+
+def is_random(f: Problem) -> bool:
+    return isinstance(f, ProblemSnapshot) and f.is_random
 
 
 def is_counter(leaf: Array | jax.ShapeDtypeStruct) -> bool:
@@ -165,6 +189,14 @@ class Method(Module):
         """
         end = state.time_at(state.k + 1) if end is None else end
         term = self.term(state.t, state.step, end)
+        noise = state.noise
+        if noise is not None:
+            f = cast(ProblemSnapshot, f).batch(noise, state.k)
+            noise = cast(Batch, f.problem).noise_after(self.flow.position(state.y))
+        elif is_random(f):  # This method runs inside another.
+            f = cast(ProblemSnapshot, f).at(state.k)
+        # No gradient that was kept from another batch can be trusted.
+        made_jump = is_random(f) or made_jump
         jump = None
         if not self.stepper.follows_jumps:
             # A user's flow may have coefficients that it does not list.
@@ -190,6 +222,7 @@ class Method(Module):
             k=state.k + 1,
             y=cast_like(y, state.y),
             solver_state=with_plain_keys(cast_like(step.state, memory)),
+            noise=noise,
         )
 
     def advance_by(
@@ -199,17 +232,13 @@ class Method(Module):
 
         # Reverse mode keeps each step's state, and computes the rest again.
         @functools.partial(checkpoint, prevent_cse=False)
-        def step(j: Count, moving: tuple[Y, SolverState]) -> tuple[Y, SolverState]:
+        def step(j: Count, moving: _Moving) -> _Moving:
             # The loop's own counter gives k. A second one would slow a tiny step down.
-            y, memory = moving
             k = state.k + jnp.asarray(j, "int32")
-            new = self.advance(
-                f, dataclasses.replace(state, k=k, y=y, solver_state=memory)
-            )
-            return new.y, new.solver_state
+            return _Moving.of(self.advance(f, moving.put_into(state, k)))
 
-        y, memory = jax.lax.fori_loop(0, count, step, (state.y, state.solver_state))
-        return dataclasses.replace(state, k=state.k + count, y=y, solver_state=memory)
+        moving = jax.lax.fori_loop(0, count, step, _Moving.of(state))
+        return moving.put_into(state, state.k + count)
 
 
 def as_method(method: object) -> Method:

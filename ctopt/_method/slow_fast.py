@@ -1,7 +1,7 @@
 """Slow and fast weights around any method."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -69,6 +69,10 @@ class SlowFast(AbstractOptimizerStep):
         inner = Method(self.inner.flow, stepper.without_switches())
         return dataclasses.replace(self, inner=inner)
 
+    def with_inner(self, change: Callable[[Method], Method]) -> Self:
+        inner = change(self.inner)
+        return self if inner is self.inner else dataclasses.replace(self, inner=inner)
+
     def as_recurrence(self, symbols: Symbols) -> Expansion | None:
         inner = self.inner.stepper.as_recurrence(symbols)
         if inner is None or type(self.inner.flow) is not GradientFlow:
@@ -124,7 +128,7 @@ def slow_fast(inner: Method, inner_steps: int = 5, weight: Weight = 0.5) -> Meth
     """Take some steps of a method, then move a part of the way there.
 
     This is Lookahead-SGD (Zhang et al. 2019) and `optax.lookahead`. One step is one
-    such round, and the rows are the slow weights.
+    such round, and the rows are the slow weights. Each inner step has its own batch.
 
     Args:
         inner: the method that moves the fast weights. It keeps its momentum.

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PyTree
 
-from .._core.types import Model, Params, Scalar
+from .._core.types import CountLike, Model, Params, Scalar
 
 type ValueFunction = Callable[[Params], Scalar]
 type Differentiator = Callable[[ValueFunction, Params], Params]
@@ -33,6 +33,7 @@ class AbstractProblem(abc.ABC):
     """
 
     is_objective: ClassVar[bool] = False
+    is_random: ClassVar[bool] = False  # Then `at` gives each step another problem.
     # How the gradient follows from the value, if it does. One trace then serves both.
     _differentiator: ClassVar[Differentiator | None] = None
 
@@ -43,6 +44,9 @@ class AbstractProblem(abc.ABC):
     def value(self, w: Params) -> Scalar | None:
         """The number that a run reports as its `values`, or None if there is none."""
         return None
+
+    def at(self, k: CountLike) -> "AbstractProblem":
+        return self
 
     def __call__(self, w: Params) -> Scalar:
         value = self.value(w)

@@ -7,16 +7,20 @@ from collections.abc import Callable
 import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from .._core.compile import compiled, split
 from .._core.errors import calling_user_code
 from .._core.inputs import Start, as_model
 from .._core.program import Program, holds_foreign, is_foreign, trace
-from .._core.types import Model, Params, Scalar
+from .._core.types import CountLike, Model, Params, Scalar
 from .base import AbstractProblem, Differentiator, Problem, as_value
+from .data_set import DataSet
+from .loss import ModelState
+from .minibatch import Minibatch
 from .objective import as_problem
 from .operator import as_field
+from .sampling import Noise, as_seed
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +67,54 @@ class ProblemSnapshot(AbstractProblem):
     def is_objective(self) -> bool:
         return self.problem.is_objective
 
+    @property
+    def is_random(self) -> bool:
+        return self.problem.is_random
+
+    @property
+    def data_set(self) -> DataSet | None:
+        """That of a `Minibatch`."""
+        return self.problem if isinstance(self.problem, DataSet) else None
+
+    def at(self, k: CountLike) -> "ProblemSnapshot":
+        return ProblemSnapshot(self.problem.at(k))
+
+    def batch(self, noise: Noise | None, k: CountLike) -> "ProblemSnapshot":
+        """The problem that step k of a run with this noise sees."""
+        if noise is None:
+            return self
+        assert self.data_set is not None
+        return ProblemSnapshot(self.data_set.batch(noise, k))
+
+    def with_state(self, state: ModelState) -> "ProblemSnapshot":
+        """With this state of the model, if it has one."""
+        if state is None:
+            return self
+        return ProblemSnapshot(dataclasses.replace(self.problem, state=state))  # pyright: ignore[reportArgumentType]
+
+    def first_noise(self, key: Array | None) -> Noise | None:
+        if self.data_set is None and key is None:
+            return None
+        if self.data_set is None:
+            raise TypeError(
+                "`key` draws the batches of a `Minibatch`, and this problem is "
+                "none. Leave it out."
+            )
+        if key is None:
+            raise TypeError(
+                "A `Minibatch` is random, so give a key: `key=jax.random.key(0)`."
+            )
+        return Noise(as_seed(key), self.data_set.state)
+
+    def check_has_one_objective(self) -> None:
+        if self.data_set and (
+            self.data_set.takes_key or self.data_set.state is not None
+        ):
+            raise TypeError(
+                "A loss with a `key` or a `state` has no one objective, so it runs "
+                "only in `iterate`. Write one without dropout or running statistics."
+            )
+
     def gradient(self, w: Params) -> Params:
         return _problem_gradient(self.problem, w)
 
@@ -81,11 +133,16 @@ def _model_gradient(problem: AbstractProblem, fixed: Model, w: Params) -> Params
         return as_field(problem.gradient(as_model(w, fixed)), w)
 
 
-def snapshot_problem(f: Problem, start: Start) -> ProblemSnapshot:
-    """`f` as it is now, as a function of the start's parameters alone."""
+def snapshot_problem(f: Problem, start: Start, by_row: bool = False) -> ProblemSnapshot:
+    """`f` as it is now, as a function of the start's parameters alone.
+
+    With `by_row`, a `Minibatch` can also be taken on single rows.
+    """
     problem = as_problem(f)
     if isinstance(problem, ProblemSnapshot):
         return problem
+    if isinstance(problem, Minibatch):
+        return ProblemSnapshot(problem.as_it_is(start, [1] if by_row else []))
     # A plain object hides its fields, and any user's function among them.
     is_opaque = jax.tree_util.all_leaves([problem])
     if start.fixed is None and not (is_opaque or holds_foreign(problem)):
@@ -95,12 +152,7 @@ def snapshot_problem(f: Problem, start: Start) -> ProblemSnapshot:
     if type(problem).value is not AbstractProblem.value:
         value = trace(functools.partial(_model_value, problem, start.fixed), start.w)
     gradient = None if is_foreign(problem) else type(problem)._differentiator
-    # A custom derivative is Python code too, which differentiation would run later.
-    # A `stop_gradient` must act on the gradient, and not on that one's derivatives.
-    is_plain = value is not None and not (
-        value.has_custom_derivative or value.has_stops
-    )
-    if gradient is None or not is_plain:
+    if gradient is None or value is None or not value.is_plain():
         of_parameters = functools.partial(_model_gradient, problem, start.fixed)
         gradient = trace(of_parameters, start.w, is_field=True)
     traced = _Traced(

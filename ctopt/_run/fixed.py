@@ -22,6 +22,7 @@ from .._core.tree import bytes_of, is_finite, repeated, with_row, with_rows_wher
 from .._core.types import Count, CountLike, Flag, FlagLike, Params, Rows, Scalar, Y
 from .._method.method import Method, MethodState
 from .._problem.divergence import Baseline
+from .._problem.sampling import Noise
 from .._problem.snapshot import count_gradients
 from .._solver.work import Price, price_of
 from .progress import BarState, progress_meter
@@ -48,6 +49,7 @@ class MethodStart(NamedTuple):
     v: Params | None
     t0: Scalar
     step: Scalar
+    noise: Noise | None = None
 
 
 class Spacing(NamedTuple):
@@ -85,6 +87,7 @@ class _Point(NamedTuple):
 class _Rows(NamedTuple):
     recorded: Rows
     solver_work: Int[Array, " rows"] | None
+    model_states: Rows
 
 
 class _Run(NamedTuple):
@@ -101,6 +104,7 @@ class MethodResult(NamedTuple):
     state: MethodState
     ts: Array
     rows: Rows
+    model_states: Rows
     grads_spent: Int[Array, " rows"] | None
     num_rows: Count | None  # Those up to the stop, if there is an `until`.
     stopped: Flag | None
@@ -111,11 +115,12 @@ def start_state(
     setup: Setup, method: Method, start: MethodStart
 ) -> tuple[MethodState, Sequence[Check]]:
     """The state at k = 0, and the reasons to refuse it."""
-    begin = lambda: method.start(setup.problem, start.t0, start.step, start.w, start.v)
-    state = begin()
+    problem = setup.problem.batch(start.noise, 0)
+    begin = lambda: method.start(problem, start.t0, start.step, start.w, start.v)
+    state = dataclasses.replace(begin(), noise=start.noise)
     spent = count_gradients(begin)
     is_counted = spent is not None and _price(setup, method, state) is not None
-    baseline = Baseline.at(setup.problem, start.w)
+    baseline = Baseline.at(problem, start.w)
     work = jnp.int32(spent) if is_counted else None
     end = method.checked_until(start.t0, start.step)
     checks = setup.check_start(start.w, start.v, baseline, start.t0, end)
@@ -129,7 +134,8 @@ def _price(setup: Setup, method: Method, state: MethodState) -> Price | None:
     term = method.term(state.t0, state.step)
     stepper = method.stepper
     memory = with_typed_keys(state.solver_state)
-    return price_of(stepper, term, state.t0, state.y, setup.problem, memory)
+    problem = setup.problem.batch(state.noise, state.k)
+    return price_of(stepper, term, state.t0, state.y, problem, memory)
 
 
 def step_work(
@@ -147,6 +153,8 @@ def step_work(
 def check_end(setup: Setup, method: Method, state: MethodState) -> tuple[Check, Check]:
     """Whether the run has diverged, and whether it has left the domain."""
     assert state.baseline is not None
+    # One batch tells as much as all rows do.
+    setup = setup._replace(problem=setup.problem.batch(state.noise, state.k))
     w = setup.flow.position(state.y)
     diverged = state.baseline.has_diverged(setup.problem, w) | ~is_finite(state.y)
     fault = _DIVERGED_OR_UNSOLVED if method.stepper.is_implicit else _DIVERGED
@@ -165,7 +173,10 @@ def _at(plan: MethodPlan, state: MethodState) -> _Point:
 
 def _record(plan: MethodPlan, state: MethodState) -> _Rows:
     recorded = plan.setup.record(state.t, state.t, state.y)
-    return _Rows(recorded, plan.method.stepper.work(state.solver_state))
+    # The run's values are read with them, unless `save` has taken their place.
+    is_kept = plan.setup.save is None
+    model_state = state.noise.model_state if state.noise and is_kept else None
+    return _Rows(recorded, plan.method.stepper.work(state.solver_state), model_state)
 
 
 def _step(plan: MethodPlan, point: _Point) -> _Point:
@@ -248,6 +259,7 @@ def _close(plan: MethodPlan, run: _Run, rows: _Rows) -> MethodResult:
         state=dataclasses.replace(state, has_fired=has_fired),
         ts=state.time_at(ks),
         rows=rows.recorded,
+        model_states=rows.model_states,
         grads_spent=spent,
         num_rows=num_rows,
         stopped=stopped,
@@ -303,7 +315,9 @@ def _advance(plan: MethodPlan, run: _Run, budget: Count, rows: _Rows) -> _Leg:
         effort=point.state.k - began_at,
         fraction=jnp.float32(point.state.k - run.first_k) / jnp.float32(offsets[-1]),
     )
-    return _Leg(run, rows, _close(plan, run, rows)._replace(rows=None), pause)
+    return _Leg(
+        run, rows, _close(plan, run, rows)._replace(rows=None, model_states=None), pause
+    )
 
 
 class _Carry(NamedTuple):
@@ -377,4 +391,6 @@ def run_method(
 
     with ProgressBar(progress) as bar:
         last = run_in_legs(next_leg, compiler.notes(_advance), bar)
-    return last.result._replace(rows=last.rows.recorded)
+    return last.result._replace(
+        rows=last.rows.recorded, model_states=last.rows.model_states
+    )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from .._core.module import Module
 from .._core.types import Count, Flag, FlagLike, Params, Scalar, Y
 from .._problem.divergence import Baseline
+from .._problem.sampling import Noise
 
 NO_ATOL = -1.0
 # Without an `atol`, what falls towards zero keeps its digits down to this share.
@@ -49,6 +50,7 @@ class FlowState(Module):
         baseline: what the start was like, against which divergence is judged.
         has_fired: whether `until` has stopped the run, here or earlier.
         last_restart: of a run with `restart`.
+        noise: of an SDE, the seed of what is still to come.
 
     Example:
         >>> path = ctopt.simulate(ctopt.GradientFlow(), lambda w: w**2 / 2, 1.0, t1=1)
@@ -68,6 +70,7 @@ class FlowState(Module):
     baseline: Baseline
     has_fired: Flag
     last_restart: LastRestart | None
+    noise: Noise | None = None
 
     @classmethod
     def at(

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Array
 
 from .._core.errors import require
 from .._core.faults import Check, Fault
 from .._core.inputs import Start, as_count, as_scalar, as_start
 from .._core.types import Model, Observer, Scalar, ScalarLike
+from .._flow.snapshot import snapshot_flow
 from .._method.method import Method, MethodState, as_method, snapshot_method
+from .._method.within_batch import on_minibatches, snapshot_on_batches
 from .._problem.base import Problem
 from .._problem.objective import as_problem
-from .._problem.snapshot import snapshot_problem
+from .._problem.sampling import Noise
+from .._problem.snapshot import ProblemSnapshot, snapshot_problem
 from .fixed import MethodPlan, MethodStart, Spacing, run_method
 from .setup import Setup, snapshot_observers
 from .trajectory import Definition, MethodOptions, Trajectory, conclude
@@ -26,13 +30,21 @@ def check_step(step: Scalar, t0: Scalar) -> list[Check]:
 
 
 def define_method_run(
-    method: Method, f: Problem, start: Start, every: int
+    method: Method,
+    problem: ProblemSnapshot,
+    start: Start,
+    every: int,
+    noise: Noise | None = None,
 ) -> Definition:
-    """The method on the problem, both as they are now."""
-    problem = snapshot_problem(f, start)
-    snapshot = snapshot_method(method, problem, start)
+    """The method as it is now, on the problem or on its batches."""
+    if noise is None:
+        snapshot = snapshot_method(method, problem, start)
+        flow = snapshot.flow
+    else:
+        snapshot = snapshot_on_batches(method, problem, start, noise)
+        flow = snapshot_flow(on_minibatches(method).flow, problem, start)
     options = MethodOptions.of(snapshot, method, every)
-    return Definition(Setup(snapshot.flow, problem), options, start.fixed)
+    return Definition(Setup(flow, problem), options, start.fixed)
 
 
 def take_steps(
@@ -55,6 +67,7 @@ def take_steps(
         _outcome=result.outcome,
         _ts=result.ts,
         _rows=result.rows,
+        _model_states=result.model_states,
         _grads_spent=result.grads_spent,
         _num_rows=result.num_rows,
         _stopped=result.stopped,
@@ -71,6 +84,7 @@ def iterate(
     *,
     t0: ScalarLike = 0.0,
     v0: Model | None = None,
+    key: Array | None = None,
     every: int = 1,
     save: Observer | None = None,
     until: Observer | None = None,
@@ -81,12 +95,14 @@ def iterate(
 
     Args:
         method: the optimizer, such as `ctopt.nesterov()` or a `Method`.
-        f: a function of w, an `Operator`, a `Game` or your own `AbstractProblem`.
+        f: a function of w, an `Operator`, a `Game`, a `Minibatch` or your own
+            `AbstractProblem`.
         w0: the start: numbers, any pytree of them, or an Equinox model.
         step: the size of each step.
         num_steps: how many to take.
         t0: the time at the start. Iterate k lies at t0 + k·step.
         v0: the start velocity, if the method's flow is inertial.
+        key: the random key that draws the batches of a `Minibatch`.
         every: keep one iterate in so many.
         save: `save(t, w, v)`, whose results are kept in place of the states.
         until: `until(t, w, v)`. The first iterate where it is negative is the last.
@@ -109,9 +125,12 @@ def iterate(
     t0 = as_scalar("t0", t0, start.dtype)
     step = as_scalar("step", step, start.dtype)
     checks = check_step(step, t0)
-    definition = define_method_run(method, f, start, as_count("every", every, 1))
+    every = as_count("every", every, 1)
+    problem = snapshot_problem(f, start)
+    noise = problem.first_noise(key)
+    definition = define_method_run(method, problem, start, every, noise)
     definition = definition._replace(
         setup=snapshot_observers(definition.setup, start, save, until)
     )
-    first = MethodStart(w=start.w, v=start.v, t0=t0, step=step)
+    first = MethodStart(w=start.w, v=start.v, t0=t0, step=step, noise=noise)
     return take_steps(definition, first, num_steps, checks, progress, throw)

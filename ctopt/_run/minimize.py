@@ -18,6 +18,7 @@ from .._flow.base import AbstractFlow
 from .._method.method import Method, MethodState, as_method
 from .._problem.base import Problem
 from .._problem.objective import as_problem
+from .._problem.snapshot import snapshot_problem
 from .descent import (
     UNBOUNDED,
     Descent,
@@ -220,7 +221,9 @@ def minimize(
         step=as_scalar("step", 1 if step is None else step, given.dtype),
     )
     checks = check_step(start.step, start.t0)
-    definition = define_method_run(method, f, given, every=1)
+    problem = snapshot_problem(f, given)
+    problem.check_has_one_objective()
+    definition = define_method_run(method, problem, given, every=1)
     assert isinstance(definition.options, MethodOptions)
     plan = DescentPlan(definition.setup, definition.options.method, tol)  # pyright: ignore[reportArgumentType]
     flow = plan.setup.flow

@@ -1,6 +1,7 @@
 """Work out values, velocities and the like from a run's rows, batched or not."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Literal
 
@@ -49,15 +50,17 @@ def unshared[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.array if _is_shared(x) else x, tree)
 
 
-def _reader(setup: Setup, quantity: Quantity) -> Callable[[Scalar, Y], PyTree[Array]]:
-    flow, problem = setup.flow, setup.problem
+def _read_row(
+    setup: Setup, quantity: Quantity, clock: Scalar, y: Y, model_state: PyTree[Array]
+) -> PyTree[Array]:
+    flow, problem = setup.flow, setup.problem.with_state(model_state)
     readers = {
-        "ws": lambda clock, y: flow.position(y),
-        "vs": lambda clock, y: flow.velocity(clock, y, problem),
-        "values": lambda clock, y: problem.value(flow.position(y)),
-        "gradient_norms": lambda clock, y: norm(problem.gradient(flow.position(y))),
+        "ws": lambda: flow.position(y),
+        "vs": lambda: flow.velocity(clock, y, problem),
+        "values": lambda: problem.value(flow.position(y)),
+        "gradient_norms": lambda: norm(problem.gradient(flow.position(y))),
     }
-    return readers[quantity]
+    return readers[quantity]()
 
 
 @compiled
@@ -87,16 +90,28 @@ def for_each_member(
     return _for_each_member(function, axes, unshared(data), own, *arguments)
 
 
-def _read(parts: tuple[Setup, Quantity], clocks: Array, ys: Rows) -> Rows:
+def _read(
+    parts: tuple[Setup, Quantity], clocks: Array, ys: Rows, model_states: Rows
+) -> Rows:
     setup, quantity = parts
-    read = _reader(setup, quantity)
+    read = functools.partial(_read_row, setup, quantity)
     if clocks.ndim == 0:
-        return read(clocks, ys)
-    size = None if calls_host(setup) else block_size(row(ys, 0))
-    return jax.lax.map(lambda pair: read(*pair), (clocks, ys), batch_size=size)
+        return read(clocks, ys, model_states)
+    # One row of a run on a data set fills the memory that is meant for it.
+    is_alone = calls_host(setup) or setup.problem.data_set is not None
+    size = None if is_alone else block_size(row(ys, 0))
+    rows = (clocks, ys, model_states)
+    return jax.lax.map(lambda one: read(*one), rows, batch_size=size)
 
 
-def read(quantity: Quantity, setup: Setup, clocks: Array, ys: Rows, axes: int) -> Rows:
+def read(
+    quantity: Quantity,
+    setup: Setup,
+    clocks: Array,
+    ys: Rows,
+    axes: int,
+    model_states: Rows = None,
+) -> Rows:
     """The quantity at one state or at rows of them, behind so many axes of a batch."""
     parts = (Setup(setup.flow, setup.problem), quantity)
-    return for_each_member(_read, axes, parts, clocks, ys)
+    return for_each_member(_read, axes, parts, clocks, ys, model_states)

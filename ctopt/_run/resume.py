@@ -20,9 +20,9 @@ from .flow_state import FlowState
 from .iterate import take_steps
 from .reading import unshared
 from .setup import snapshot_observers
-from .simulate import as_times, integrate
+from .simulate import as_times, integrate, rows_at_iterates
 from .sweep import sweep
-from .trajectory import Definition, Trajectory
+from .trajectory import Definition, FlowOptions, Trajectory
 
 _HAS_FAILED = Fault(
     "This run failed, so its state is no point to go on from. Its `message` says why."
@@ -92,6 +92,8 @@ def _resume(request: _Request, run: Trajectory) -> Trajectory:
     ts, time_checks = as_times(
         request.ts, t, t1, w, saves=definition.setup.save is not None
     )
+    assert isinstance(definition.options, FlowOptions)
+    ts = rows_at_iterates(ts, definition.options.sde, t, t1)
     troughs = run._troughs
     if troughs is None:
         troughs = troughs_at_worst(definition.setup.flow, state)

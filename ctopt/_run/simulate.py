@@ -7,25 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._core.errors import require
-from .._core.faults import Check, Fault
-from .._core.inputs import as_array, as_count, as_scalar, as_start
+from .._core.compile import compiled
+from .._core.errors import enforce, require
+from .._core.faults import Check, Fault, Outcome, first_fault
+from .._core.inputs import Start, as_array, as_count, as_scalar, as_start
 from .._core.tracing import is_traced
 from .._core.tree import bytes_of
 from .._core.types import Model, Numbers, Observer, Params, Scalar, ScalarLike
 from .._flow.base import AbstractFlow, as_flow
+from .._flow.sde import SDE, snapshot_sde
 from .._flow.snapshot import snapshot_flow
 from .._problem.base import Problem
 from .._problem.objective import as_problem
-from .._problem.snapshot import snapshot_problem
+from .._problem.snapshot import ProblemSnapshot, snapshot_problem
 from .._recurrence.extrapolated import Restart, check_restart
 from .._solver.adapt import as_solver, for_adaptive_steps
 from .._solver.snapshot import snapshot_solver
 from .adaptive.opening import FlowStart
-from .adaptive.run import run_flow
+from .adaptive.run import FlowRun, run_flow
 from .adaptive.segment import FlowPlan
 from .flow_state import NO_ATOL, FlowState, Tolerances
 from .setup import Setup, snapshot_observers
+from .stochastic import SdePlan, SdeStart, run_sde
 from .trajectory import Definition, FlowOptions, Trajectory, conclude
 
 # By bytes per number.
@@ -115,7 +118,7 @@ def as_times(
 
 def integrate(
     definition: Definition,
-    state: FlowStart | FlowState,
+    state: FlowStart | SdeStart | FlowState,
     t1: Scalar,
     ts: Float[Array, " rows"] | int,
     checks: Sequence[Check],
@@ -125,6 +128,14 @@ def integrate(
 ) -> Trajectory:
     options = definition.options
     assert isinstance(options, FlowOptions)
+    if options.sde is not None:
+        assert not isinstance(state, FlowStart)
+        plan = SdePlan(
+            definition.setup, options.sde, t1, ts, options.max_steps, options.adjoint
+        )
+        flow_run = FlowRun(run_sde(plan, state, checks, progress), "")
+        return _conclude(definition, flow_run, throw)
+    assert not isinstance(state, SdeStart)
     until = definition.setup.until
     if until is not None and until.only_switches(first_argument=1):
         raise TypeError(
@@ -142,7 +153,12 @@ def integrate(
         adjoint=options.adjoint,
         troughs=troughs,
     )
-    result, default_solvers, stiff_solver = run_flow(plan, state, checks, progress)
+    return _conclude(definition, run_flow(plan, state, checks, progress), throw)
+
+
+def _conclude(definition: Definition, flow_run: FlowRun, throw: bool) -> Trajectory:
+    result, default_solvers, stiff_solver = flow_run
+    options = definition.options
     run = Trajectory(
         state=result.state,
         _solver=options.label or default_solvers,
@@ -168,14 +184,57 @@ def _order_on(flow: AbstractFlow, solver: diffrax.AbstractSolver) -> int:
     return order
 
 
+def rows_at_iterates(
+    ts: Float[Array, " rows"] | int, sde: SDE | None, t0: Scalar, t1: Scalar
+) -> Float[Array, " rows"] | int:
+    """A step ends on each row, so an SDE has by default no more than iterates."""
+    if sde is None or not isinstance(ts, int) or is_traced((sde.delta, t0, t1)):
+        return ts
+    return min(ts, 1 + max(1, round(float(t1 - t0) / float(sde.delta))))
+
+
+def _check_without_sde(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise TypeError(
+                f"An SDE takes no `{name}`. It is stepped as an Itô equation, at steps "
+                "that follow from the method's own."
+            )
+
+
+def as_noisy_problem(f: Problem, start: Start) -> ProblemSnapshot:
+    problem = snapshot_problem(f, start, by_row=True)
+    if problem.data_set is None:
+        raise TypeError(
+            "An SDE takes its noise from the problem, so give a `Minibatch`."
+        )
+    problem.check_has_one_objective()
+    return problem
+
+
+@compiled
+def _check_loss(sde: SDE, problem: ProblemSnapshot, w: Params) -> Outcome:
+    return first_fault(sde.check(w, problem), jnp.zeros(()))
+
+
+def flow_if_reshuffled(
+    sde: SDE, problem: ProblemSnapshot, start: Start
+) -> AbstractFlow | None:
+    if problem.data_set is None or problem.data_set.sampling != "shuffle":
+        return None
+    flow = sde.when_reshuffled(problem)
+    return enforce(_check_loss(sde, problem, start.w), True, flow)
+
+
 def simulate(
-    flow: AbstractFlow,
+    flow: AbstractFlow | SDE,
     f: Problem,
     w0: Model,
     t1: ScalarLike,
     *,
     t0: ScalarLike = 0.0,
     v0: Model | None = None,
+    key: Array | None = None,
     ts: Numbers | None = None,
     solver: diffrax.AbstractSolver | None = None,
     rtol: ScalarLike | None = None,
@@ -191,12 +250,14 @@ def simulate(
     """Integrate a flow with adaptive steps.
 
     Args:
-        flow: the flow, such as `ctopt.ISHD(1.0, 0.1)`.
-        f: a function of w, an `Operator`, a `Game` or your own `AbstractProblem`.
+        flow: the flow, such as `ctopt.ISHD(1.0, 0.1)`, or an `SDE`.
+        f: a function of w, an `Operator`, a `Game`, a `Minibatch` or your own
+            `AbstractProblem`.
         w0: the start: numbers, any pytree of them, or an Equinox model.
         t1: the time at the end.
         t0: the time at the start.
         v0: the start velocity, if the flow is inertial.
+        key: the random key of an SDE's noise.
         ts: the times to save. By default 201 even ones, or fewer for a large model.
         solver: by default Tsit5, or Dopri8 at tight tolerances. A run that turns stiff
             goes on with `Rodas4` or `Chebyshev`, unless it is differentiated.
@@ -223,20 +284,42 @@ def simulate(
         >>> print(path.status, f"{path.t:.4f}")  # ln 2
         stopped 0.6931
     """
-    flow = as_flow(flow)
     f = as_problem(f)
     start = as_start(w0, v0)
     t0 = as_scalar("t0", t0, start.dtype)
     t1 = as_scalar("t1", t1, start.dtype)
+    max_steps = as_count("max_steps", max_steps, 1)
+    times, time_checks = as_times(ts, t0, t1, start.w, saves=save is not None)
+    if isinstance(flow, SDE):
+        sde, f = flow, as_noisy_problem(f, start)
+        reshuffled = flow_if_reshuffled(sde, f, start)
+        if reshuffled is None:
+            _check_without_sde(solver=solver, rtol=rtol, atol=atol, restart=restart)
+            noise = f.first_noise(key)
+            assert noise is not None
+            sde = snapshot_sde(sde, f, start)
+            setup = snapshot_observers(Setup(sde.flow, f), start, save, until)
+            options = FlowOptions(None, "Splitting", None, max_steps, adjoint, sde)
+            first = SdeStart(start.w, start.v, t0, noise.seed)
+            times = rows_at_iterates(times, sde, t0, t1)
+            definition = Definition(setup, options, start.fixed)
+            return integrate(definition, first, t1, times, time_checks, progress, throw)
+        flow = reshuffled
+    elif key is not None:
+        raise TypeError(
+            "A flow has no noise and takes no `key`. For a method's SDE, write "
+            "`ctopt.derive(method).sde(step)`."
+        )
+    flow = as_flow(flow)
     check_restart(restart)
     if restart is not None and not flow.is_inertial:
         raise ValueError("`restart` resets a velocity, so it needs an inertial flow.")
     solver = None if solver is None else as_solver(solver)
     order = None if solver is None else _order_on(flow, solver)
-    times, time_checks = as_times(ts, t0, t1, start.w, saves=save is not None)
     tolerances, tolerance_checks = _tolerances(rtol, atol, start.dtype, order)
 
     problem = snapshot_problem(f, start)
+    problem.check_has_one_objective()
     setup = Setup(snapshot_flow(flow, problem, start, restart is not None), problem)
     label = ""
     if solver is not None:
@@ -246,7 +329,7 @@ def simulate(
         solver=solver,
         label=label,
         restart=restart,
-        max_steps=as_count("max_steps", max_steps, 1),
+        max_steps=max_steps,
         adjoint=adjoint,
     )
     definition = Definition(

@@ -17,9 +17,11 @@ from .._core.compile import Skeleton, Uncompiled, split
 from .._core.errors import enforce
 from .._core.faults import Outcome
 from .._core.inputs import as_model
+from .._core.keys import with_typed_keys
 from .._core.tracing import is_traced
 from .._core.tree import row
 from .._core.types import Count, Flag, Model, Params, Rows, Scalar
+from .._flow.sde import SDE
 from .._method.method import Method, MethodState
 from .._recurrence.extrapolated import Restart
 from .callbacks import Sampled, if_unchanged, needs_samples, take_samples
@@ -30,7 +32,7 @@ from .setup import Setup
 
 _MOST_NUMBERS_SHOWN = 6
 # Columns of `to_dict` whose names the keys of `save` must not take.
-_RESERVED = {"t", "grads_spent", "member", "ok"}
+_RESERVED = {"t", "grads_spent", "examples_spent", "member", "ok"}
 
 
 class _AsGiven(Uncompiled):
@@ -63,6 +65,7 @@ class FlowOptions(NamedTuple):
     restart: Restart | None
     max_steps: int
     adjoint: diffrax.AbstractAdjoint | None
+    sde: SDE | None = None
 
 
 class Definition(NamedTuple):
@@ -103,6 +106,7 @@ class Trajectory:
     _outcome: Outcome
     _ts: Float[Array, " rows"]
     _rows: Rows
+    _model_states: Rows = None
     _grads_spent: Int[Array, " rows"] | None = None
     _clocks: Float[Array, " rows"] | None = None
     _restart_times: Float[Array, " restarts"] | None = None
@@ -213,6 +217,31 @@ class Trajectory:
         return self._trimmed(self._grads_spent)
 
     @property
+    def num_examples(self) -> Count | None:
+        """On a `Minibatch`, the rows of the data that those gradients took."""
+        return self._in_examples(self.num_grads)
+
+    @property
+    def examples_spent(self) -> Int[Array, " rows"] | None:
+        """The same at each row of `iterate`."""
+        return self._in_examples(self.grads_spent)
+
+    def _in_examples(self, grads: Array | None) -> Array | None:
+        data_set = unshared(self._definition.setup.problem).data_set
+        if grads is None or data_set is None:
+            return None
+        size = data_set.num_rows if self.state.noise is None else data_set.batch_size
+        # The product soon outgrows 32 bits.
+        wide = grads.astype(float) if is_traced(grads) else np.asarray(grads, np.int64)
+        return wide * size  # pyright: ignore[reportReturnType]
+
+    @property
+    def model_state(self) -> PyTree[Array]:
+        """The `state` of a `Minibatch`, as the last step left it."""
+        noise = self.state.noise
+        return None if noise is None else with_typed_keys(noise.model_state)
+
+    @property
     def step(self) -> Scalar | None:
         return self.state.step if isinstance(self.state, MethodState) else None
 
@@ -224,7 +253,7 @@ class Trajectory:
     @property
     def rtol(self) -> Scalar | None:
         """The relative tolerance at which `simulate` ended."""
-        if isinstance(self.state, MethodState):
+        if isinstance(self.state, MethodState) or self.state.noise is not None:
             return None
         return self.state.slack * self.state.tolerances.rtol
 
@@ -244,8 +273,9 @@ class Trajectory:
 
         Returns:
             "t", the positions "w", "value" and "gradient_norm", or else "t" and what
-            `save` kept; and "grads_spent" if it is known. A batch has the rows of one
-            member after another, with the columns "member" and "ok".
+            `save` kept; and "grads_spent" and "examples_spent" if they are known. A
+            batch has the rows of one member after another, with the columns
+            "member" and "ok".
 
         Example:
             >>> method, f = ctopt.gradient_descent(), lambda w: w @ w
@@ -263,6 +293,7 @@ class Trajectory:
             arrays = named_arrays("" if is_named else "saved", self.saved)
         arrays = named_arrays("t", self.ts) | arrays
         arrays |= named_arrays("grads_spent", self.grads_spent)
+        arrays |= named_arrays("examples_spent", self.examples_spent)
         if self._axes:
             arrays = self._in_long_form(arrays)
         return split_columns(arrays) if split else arrays
@@ -364,11 +395,13 @@ class Trajectory:
     def _read(self, quantity: Quantity) -> Rows:
         clocks = self._row_clocks
         ys = self._states()
+        model_states = self._model_states
         if self._num_rows is not None and self._is_at_hand:
             # A power of two, so that few lengths compile anew.
             enough = slice(2 ** (int(self._num_rows) - 1).bit_length())
-            clocks, ys = row((clocks, ys), enough)
-        rows = read(quantity, self._definition.setup, clocks, ys, self._axes)
+            clocks, ys, model_states = row((clocks, ys, model_states), enough)
+        setup = self._definition.setup
+        rows = read(quantity, setup, clocks, ys, self._axes, model_states)
         return self._if_unchanged(self._trimmed(rows))
 
     @property

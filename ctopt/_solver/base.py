@@ -126,6 +126,10 @@ class AbstractSolver(diffrax.AbstractSolver, Module):
         """A solver with the same iterates, for steps that are handed their gradient."""
         return self
 
+    def with_inner(self, change: Callable[[PyTree], PyTree]) -> Self:
+        """It, with the method that it wraps changed: itself, if it wraps none."""
+        return self
+
     def schedules(self) -> Sequence[object]:
         """Those of its fields that may be functions of k and the step."""
         return ()

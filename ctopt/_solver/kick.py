@@ -31,7 +31,7 @@ class Arrival(NamedTuple):
 
     w: Params
     v: Params
-    kick: Scalar
+    kick: Scalar | None
 
 
 class AbstractKickSolver(AbstractSolver):
@@ -58,7 +58,7 @@ class AbstractKickSolver(AbstractSolver):
 
     def before_kick(
         self, terms: Terms, t0: Scalar, t1: Scalar, y0: Y, f: Problem, g: Params
-    ) -> tuple[Y, Scalar]:
+    ) -> tuple[Y, Scalar | None]:
         """The new state, short of c·∇f(w⁺) in its second part, and that c."""
         flow: ISHD = field_of(terms)  # pyright: ignore[reportAssignmentType]
         self.check_flow(flow)
@@ -73,6 +73,8 @@ class AbstractKickSolver(AbstractSolver):
             g=g,
         )
         end = self.move(flow, f, start)
+        if end.kick is None:
+            return (end.w, end.v), None
         # The state holds u = v + β∇f.
         return (end.w, end.v), end.kick + flow.at(jnp.asarray(t1, dtype)).beta
 
@@ -97,7 +99,8 @@ class AbstractKickSolver(AbstractSolver):
         g = update_if(made_jump, lambda: gradient(args, w), solver_state)
         (w, u), kick = self.before_kick(terms, t0, t1, y0, args, g)
         g = gradient(args, w)
-        return plain_step(y0, (w, combine((1, u), (kick, g))), g)
+        u = u if kick is None else combine((1, u), (kick, g))
+        return plain_step(y0, (w, u), g)
 
 
 class _DeferredKick(AbstractSolver):
@@ -126,4 +129,4 @@ class _DeferredKick(AbstractSolver):
         g = gradient(args, w)
         kicked = (w, combine((1, u), (solver_state, g)))
         y1, kick = self.solver.before_kick(terms, t0, t1, kicked, args, g)
-        return plain_step(y0, y1, kick)
+        return plain_step(y0, y1, solver_state if kick is None else kick)

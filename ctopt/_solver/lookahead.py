@@ -28,5 +28,5 @@ class LookaheadEuler(AbstractKickSolver):
         return Arrival(
             w=combine((1, start.w), (h, start.v)),
             v=combine((1 - h * alpha, start.v), (beta - h * gamma, start.g)),
-            kick=-beta,
+            kick=-beta if flow.has_hessian_damping else None,
         )

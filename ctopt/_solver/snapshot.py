@@ -100,7 +100,7 @@ class TracedSolver(AbstractSolver):
         solver_state: _State,
         made_jump: FlagLike,
     ) -> Step:
-        # Nothing moves the state between a driver's steps, so there is no jump.
+        # Between a driver's steps only a new batch is a jump, and the program knows it.
         span = _Span(t0, t1, terms.contr(t0, t1))
         return self.step_program(span, y0, without_memo(args), solver_state.inner)
 
@@ -121,7 +121,8 @@ def _step(
     f: ProblemSnapshot,
     state: SolverState,
 ) -> Step:
-    step = Step(*solver.step(span.term(flow), span.t0, span.t1, y, f, state, False))
+    term = span.term(flow)
+    step = Step(*solver.step(term, span.t0, span.t1, y, f, state, f.is_random))
     new_state = cast_like(step.state, state)
     return step._replace(state=_State(inner=new_state, work=solver.work(new_state)))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from .._core.types import Count, CountLike, Scalar, SolverState, Y
-from .._problem.base import Problem
+from .._problem.base import AbstractProblem
 from .._problem.snapshot import count_gradients
 from .base import AbstractSolver
 from .terms import Terms
@@ -29,14 +29,14 @@ def price_of(
     terms: Terms,
     t: Scalar,
     y: Y,
-    problem: Problem,
+    problem: AbstractProblem,
     state: SolverState,
 ) -> Price | None:
     """Read off the traced step. None if a search decides how many it takes."""
     if solver.is_implicit:
         return None
     if solver.work(state) is None:
-        unit = lambda: solver.step(terms, t, t, y, problem, state, False)
+        unit = lambda: solver.step(terms, t, t, y, problem, state, problem.is_random)
     else:
         unit = lambda: terms.vf(t, y, problem)
     gradients = count_gradients(unit)

@@ -1,11 +1,11 @@
 """A method beside its own ODEs."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from .._core.errors import error_for
 from .._core.inputs import as_count, as_model, as_positive
@@ -18,9 +18,11 @@ from .._method.method import Method, as_method
 from .._method.stability import growth_rates, mode_radii
 from .._problem.base import Problem
 from .._problem.curvature import estimate_eigenvalues
+from .._problem.sampling import as_seed
 from .._run.fixed import MethodResult
 from .reference import Subject, as_matrix, state_from, window
-from .table import table
+from .results import Comparison
+from .weak_compare import compare_weakly
 
 _RTOL = 1e-11
 _MOST_STEPS_AT_RTOL = 50_000
@@ -29,47 +31,6 @@ _MOST_STEPS = 1_000_000
 _SINGULAR_PART = 1 / 8
 # A mode that grows by less in one step is neutral.
 _NEUTRAL = 1e-9
-
-
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Comparison:
-    """Iterates and ODE solutions at the same times, as NumPy arrays.
-
-    Attributes:
-        label: the method's name.
-        ts: the times k·`delta`.
-        iterates: the method's positions.
-        paths: each ODE's positions, by resolution. They are NaN before `start`.
-        errors: their distances from the iterates, likewise.
-        delta: the time between two iterates.
-        start: the step at which the ODEs start from the iterates.
-        conventions: what was chosen to line the two up.
-        notes: warnings, as where only one of the method and an ODE is stable.
-
-    Example:
-        >>> result = ctopt.compare(ctopt.gradient_descent(), jnp.cosh, 1.0, 0.1, 20)
-        >>> result.delta, result.start, list(result.errors)
-        (0.1, 0, [0, 1])
-    """
-
-    label: str
-    ts: np.ndarray
-    iterates: Model
-    paths: dict[int, Model]
-    errors: dict[int, np.ndarray]
-    delta: float
-    start: int
-    conventions: dict[str, str]
-    notes: tuple[str, ...]
-
-    def __repr__(self) -> str:
-        rows = [
-            (str(resolution), f"{errors[self.start :].max():.3e}", f"{errors[-1]:.3e}")
-            for resolution, errors in self.errors.items()
-        ]
-        lines = [f"{name}: {text}" for name, text in self.conventions.items()]
-        body = table(("resolution", "largest error", "last error"), rows)
-        return "\n".join([self.label, *lines, body, *self.notes])
 
 
 class _Iterates(NamedTuple):
@@ -152,6 +113,8 @@ def compare(
     num_steps: int,
     *,
     resolutions: Sequence[int] = (0, 1),
+    key: Array | None = None,
+    max_samples: int | None = None,
 ) -> Comparison:
     """Run a method and its ODEs in float64, and line them up.
 
@@ -160,11 +123,15 @@ def compare(
 
     Args:
         method: a method that `derive` accepts.
-        f: a function of w, an `Operator`, a `Game` or your own `AbstractProblem`.
+        f: a function of w, an `Operator`, a `Game`, a `Minibatch` or your own
+            `AbstractProblem`.
         w0: the start: numbers, any pytree of them, or an Equinox model.
         step: the method's step.
         num_steps: how many steps it takes.
         resolutions: those of the ODEs.
+        key: on a `Minibatch`, set the method's mean and spread beside its SDEs'.
+        max_samples: the most paths to sample of each. By default they are fewer for a
+            larger problem or a longer run.
 
     Returns:
         A `Comparison`, which says what was chosen.
@@ -179,6 +146,13 @@ def compare(
     equations = [derive(method, r) for r in np.unique(resolutions)]
     if not equations:
         raise ValueError("`resolutions` must hold at least one resolution.")
+    if key is not None:
+        num_steps = as_count("num_steps", num_steps, 1)
+        with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
+            subject = Subject.of(f, w0, None, key)
+            return compare_weakly(
+                method, equations, subject, step, num_steps, as_seed(key), max_samples
+            )
     finest = equations[-1]
     reach = int(window(finest)[-1])
     transient = finest.transient()
@@ -199,7 +173,7 @@ def compare(
     paths = {}
     errors = {}
     with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
-        subject = Subject.of(f, w0, None)
+        subject = Subject.of(f, w0, None, None)
         snapshot = subject.with_method(method)
         run = subject.iterate(snapshot, 0.0, step, ks)
         positions = subject.positions(snapshot.flow, run.rows)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import diffrax
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from .._core.compile import compiled
 from .._core.errors import enforce, error_for
@@ -14,15 +15,16 @@ from .._core.faults import Outcome, first_fault
 from .._core.inputs import as_array, as_scalar
 from .._core.tree import row
 from .._core.types import Model, Numbers, Params, Scalar
-from .._derive.derive import derive
 from .._derive.equation import Equation
 from .._flow.base import AbstractFlow
 from .._method.method import Method, as_method
 from .._problem.base import Problem
+from .._problem.sampling import as_seed
 from .causes import cause_of_low_order
 from .order import Fit, fit_order
-from .reference import Reference, Subject, as_matrix, state_from, window
-from .table import table
+from .reference import Reference, Subject, as_matrix, derive_from, state_from, window
+from .results import Convergence, Convergences
+from .weak_order import WeakBench
 
 _CHECKPOINTS = 8
 # For a solver that is all but exact in eight steps. These runs share only their end.
@@ -35,80 +37,6 @@ _MOST_STEPS_GIVEN = 10**8
 _LATE_START = 1 / 4
 # Rounding errors add up as a random walk, to about one rounding in so many steps.
 _STEPS_A_ROUNDING = 16
-
-
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Convergence:
-    """One method's errors, from the largest step down.
-
-    Attributes:
-        label: the method's name.
-        steps: the steps that were tried.
-        deltas: the time between two iterates at each.
-        errors: the largest distance from the flow at up to eight times along each run.
-        num_grads: the gradients that each run took, or NaN if a search decides that.
-        floor: the least error that can be measured.
-        reasons: why each point was left out of the fit, or "".
-        order: the slope against `deltas`, or None if the points can't support one.
-        slope: that of the plain line through the last points. The order differs from it
-            only where it is above the solver's own, and the next term was fitted too.
-        advice: why there is no order, or why it is below the solver's own.
-
-    Example:
-        >>> method = ctopt.Method(ctopt.GradientFlow(), diffrax.Heun())
-        >>> study = ctopt.convergence(method, jnp.cosh, 1.0, t1=1)
-        >>> round(study.order), study.advice
-        (2, '')
-    """
-
-    label: str
-    steps: np.ndarray
-    deltas: np.ndarray
-    errors: np.ndarray
-    num_grads: np.ndarray
-    floor: float
-    reasons: tuple[str, ...]
-    order: float | None
-    slope: float | None
-    advice: str
-
-    @property
-    def used(self) -> np.ndarray:
-        """Whether each point went into the fit."""
-        return np.array([not reason for reason in self.reasons])
-
-    def __repr__(self) -> str:
-        columns = (self.steps, self.deltas, self.num_grads, self.errors, self.reasons)
-        rows = [
-            (f"{step:.4g}", f"{delta:.4g}", f"{grads:.0f}", f"{error:.3e}", reason)
-            for step, delta, grads, error, reason in zip(*columns, strict=True)
-        ]
-        verdict = "no order" if self.order is None else f"order {self.order:.2f}"
-        if self.order is not None and self.order != self.slope:
-            verdict += f" (the plain slope is {self.slope:.2f})"
-        if self.advice:
-            verdict += f". {self.advice}"
-        header = ("step", "δ", "gradients", "error", "left out")
-        return f"{table(header, rows)}\n{self.label}: {verdict}"
-
-
-def _summary(name: str, study: Convergence) -> tuple[str, ...]:
-    slope = "" if study.slope is None else f"{study.slope:.2f}"
-    if study.order is None:
-        return name, "none", slope, "", "", study.advice
-    error = study.errors[study.used][-1]
-    grads = study.num_grads[study.used][-1]
-    points = f"{study.used.sum()} of {len(study.steps)}"
-    points += f". {study.advice}" if study.advice else ""
-    return name, f"{study.order:.2f}", slope, f"{error:.1e}", f"{grads:.0f}", points
-
-
-class Convergences(dict[str, Convergence]):
-    """Several studies by name."""
-
-    def __repr__(self) -> str:
-        header = ("method", "order", "slope", "least error", "gradients", "points used")
-        return table(header, [_summary(*item) for item in self.items()])
 
 
 class _Rung(NamedTuple):
@@ -227,9 +155,9 @@ class _Bench:
         declared = method.solver.order(diffrax.ODETerm(method.flow))
         if resolution is None and declared is None:
             resolution = 0  # A recurrence has no flow but the one derived from it.
-        equation = None if resolution is None else derive(method, resolution)
-        if equation and declared is None and self.t0 != 0:
-            raise ValueError("A recurrence starts at k = 0, so `t0` must be 0.")
+        equation = (
+            None if resolution is None else derive_from(method, resolution, self.t0)
+        )
         snapshot = self.subject.with_method(method)
         ends = (as_array(self.t0), as_array(self.t1))
         enforce(_check_span(snapshot.flow, *ends, self.subject.start.v), True, None)
@@ -301,12 +229,15 @@ def convergence(
     resolution: int | None = None,
     t0: float = 0.0,
     v0: Model | None = None,
+    key: Array | None = None,
+    max_samples: int | None = None,
 ) -> Convergence | Convergences:
     """Measure a method's error against its step, in float64, and fit the order.
 
     Args:
         method: a method, or a list or a dictionary of them.
-        f: a function of w, an `Operator`, a `Game` or your own `AbstractProblem`.
+        f: a function of w, an `Operator`, a `Game`, a `Minibatch` or your own
+            `AbstractProblem`.
         w0: the start: numbers, any pytree of them, or an Equinox model.
         t1: the end, in the ODE's time.
         steps: the steps to try. By default they shrink until the order settles.
@@ -314,6 +245,9 @@ def convergence(
             own flow. A recurrence such as `nesterov()` has the default 0.
         t0: the time at the start.
         v0: the start velocity, if the method's flow is inertial.
+        key: on a `Minibatch`, measure the weak order of the method's SDE, by sampling.
+        max_samples: the most paths to sample at each step. By default they are fewer
+            for a larger problem or a longer run.
 
     Returns:
         A `Convergence`, or for several methods a dictionary of them.
@@ -335,7 +269,10 @@ def convergence(
     is_several = isinstance(method, Mapping | list | tuple)
     methods = _by_name(method if is_several else [method])  # pyright: ignore[reportArgumentType]
     with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
-        bench = _Bench(Subject.of(f, w0, v0), t0, t1)
+        subject = Subject.of(f, w0, v0, key)
+        bench = _Bench(subject, t0, t1)
+        if key is not None:
+            bench = WeakBench(subject, t0, t1, as_seed(key), max_samples)
         studies = Convergences(
             (name, bench.study(name, method, given, resolution))
             for name, method in methods.items()

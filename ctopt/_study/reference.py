@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
+import diffrax
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._core.compile import compiled
 from .._core.inputs import Start, as_array, as_start
 from .._core.tracing import is_traced
 from .._core.tree import cast_floats, row
 from .._core.types import Model, Rows, Scalar, Y
+from .._derive.derive import derive
 from .._derive.equation import Equation
 from .._flow.base import AbstractFlow
 from .._flow.snapshot import snapshot_flow
@@ -47,12 +49,18 @@ class Subject(NamedTuple):
     start: Start
 
     @classmethod
-    def of(cls, f: Problem, w0: Model, v0: Model | None) -> "Subject":
+    def of(
+        cls, f: Problem, w0: Model, v0: Model | None, key: Array | None
+    ) -> "Subject":
         f = as_problem(f)
         start = as_start(w0, v0)
         w, v = cast_floats((start.w, start.v), _FLOAT64)
         start = start._replace(w=w, v=v, dtype=_FLOAT64)
-        problem = snapshot_problem(cast_floats(f, _FLOAT64), start)
+        problem = snapshot_problem(cast_floats(f, _FLOAT64), start, by_row=True)
+        problem.check_has_one_objective()
+        problem.first_noise(
+            key
+        )  # A `Minibatch` needs a key, and nothing else takes one.
         if is_traced((problem, w, v)):
             raise TypeError(
                 "A study decides as it goes, so it can't run under `jit` or `vmap`."
@@ -119,6 +127,12 @@ class Subject(NamedTuple):
 def _state_at(setup: Setup, t: Scalar, y: Y, tolerances: Tolerances) -> FlowState:
     baseline = Baseline.at(setup.problem, setup.flow.position(y))
     return FlowState.at(t, y, tolerances, baseline)
+
+
+def derive_from(method: Method, resolution: int, t0: float) -> Equation:
+    if t0 != 0 and method.solver.order(diffrax.ODETerm(method.flow)) is None:
+        raise ValueError("A recurrence starts at k = 0, so `t0` must be 0.")
+    return derive(method, resolution)
 
 
 def as_matrix(rows: Rows) -> Float[np.ndarray, "rows size"]:

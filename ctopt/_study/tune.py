@@ -135,6 +135,7 @@ def tune(
     num_steps: int,
     *,
     t0: float = 0.0,
+    key: Array | None = None,
     trials: int = 300,
     learning_rate: float = 0.05,
     loss: Callable[[Trajectory], Scalar] = _log_gradient_norm,
@@ -153,6 +154,7 @@ def tune(
         step: the step to start from.
         num_steps: the length of each run.
         t0: the time at the start of each run.
+        key: for `Minibatch` objectives. All trials see the same batches.
         trials: how many settings to try.
         learning_rate: Adam's first step, as a relative change of a coefficient.
         loss: another way to score a run, from its first and last rows.
@@ -174,9 +176,8 @@ def tune(
     num_steps = as_count("num_steps", num_steps, 1)
     trials = as_count("trials", trials, 1)
     problems = [snapshot_problem(f, as_start(w0)) for f in objectives]
-    iterate(
-        method, problems[0], w0, step, 0, t0=t0
-    )  # Outside a trace, bad input raises.
+    # Outside a trace, bad input raises.
+    iterate(method, problems[0], w0, step, 0, t0=t0, key=key)
     groups = _groups(problems)
     arrays, layout = jax.tree.flatten(eqx.filter(start, eqx.is_inexact_array))
     setting_at = lambda change: _moved(start, layout.unflatten(change))
@@ -184,13 +185,24 @@ def tune(
     def mean_score(change: _Change) -> Scalar:
         method, step = setting_at(change)
 
-        def score(f: ProblemSnapshot) -> Scalar:
+        def score(f: ProblemSnapshot, key: Array | None) -> Scalar:
             path = iterate(
-                method, f, w0, step, num_steps, t0=t0, every=num_steps, throw=False
+                method,
+                f,
+                w0,
+                step,
+                num_steps,
+                t0=t0,
+                key=key,
+                every=num_steps,
+                throw=False,
             )
             return jnp.where(path.ok, loss(path), jnp.inf)
 
-        scores = [eqx.filter_vmap(score, axis_size=size)(f) for f, size in groups]
+        keys = lambda size: None if key is None else jax.random.split(key, size)
+        scores = [
+            eqx.filter_vmap(score, axis_size=size)(f, keys(size)) for f, size in groups
+        ]
         return jnp.concatenate(scores).mean()
 
     change = best = [jnp.zeros_like(x) for x in arrays]

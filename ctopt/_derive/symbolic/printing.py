@@ -207,13 +207,28 @@ def _readable(coefficient: Expr) -> Expr:
     return replace_atoms(factored, floats)
 
 
-def _summand_text(weight: Expr, term: Term, style: Style) -> str:
+def _summand_text(weight: Expr, name: str, style: Style) -> str:
     sign = ""
     if weight.could_extract_minus_sign() and not weight.is_Add:
         sign = style.minus
         weight = -weight
     factor = "" if weight == 1 else style.scalar(weight) + style.times
-    return sign + factor + term_text(term, style)
+    return sign + factor + name
+
+
+def sum_text(summands: Sequence[tuple[Expr, str]], style: Style) -> str:
+    """Of weights, each times what is already written out."""
+    texts = [
+        _summand_text(weight, name, style) for weight, name in summands if weight != 0
+    ]
+    return _signed_sum(texts or ["0"], style.minus)
+
+
+def weight_of(
+    power: int, coefficient: Expr, root: int, style: Style, sign: int = 1
+) -> Expr:
+    delta = sympy.Symbol(style.step_name if root == 1 else style.delta_name)
+    return sympy.Mul(sign, delta**power, _readable(coefficient))
 
 
 def _reading_order(monomial: Monomial) -> tuple[int, int, Term]:
@@ -224,12 +239,11 @@ def _reading_order(monomial: Monomial) -> tuple[int, int, Term]:
 
 def equation_text(series: Series[Expr], root: int, style: Style) -> str:
     """series = 0, with the derivatives of X on the left and terms in f on the right."""
-    delta = sympy.Symbol(style.step_name if root == 1 else style.delta_name)
-    left: list[str] = []
-    right: list[str] = []
+    left: list[tuple[Expr, str]] = []
+    right: list[tuple[Expr, str]] = []
     for power, term in sorted(series, key=_reading_order):
         side = right if term.is_field else left
         sign = -1 if term.is_field else 1
-        weight = sympy.Mul(sign, delta**power, _readable(series[power, term]))
-        side.append(_summand_text(weight, term, style))
-    return " = ".join(_signed_sum(side or ["0"], style.minus) for side in (left, right))
+        weight = weight_of(power, series[power, term], root, style, sign)
+        side.append((weight, term_text(term, style)))
+    return " = ".join(sum_text(side, style) for side in (left, right))

@@ -17,7 +17,6 @@ from ..._core.tree import (
     is_finite,
     largest,
     norm,
-    valued_at,
     without_derivatives,
 )
 from ..._core.types import Count, Params, Scalar, SolverState, Y
@@ -38,6 +37,7 @@ from .segment import (
     FlowPlan,
     blank_row,
     monitor_for,
+    row_times,
 )
 
 # The first step is a part of the time in which the state would change by its own size,
@@ -150,14 +150,6 @@ def _start_state(plan: FlowPlan, start: FlowStart, setup: Setup) -> FlowState:
     return dataclasses.replace(state, last_restart=first)
 
 
-def _row_times(plan: FlowPlan, t: Scalar) -> Float[Array, " rows"]:
-    ts = plan.ts
-    if isinstance(ts, int):
-        ts = jnp.linspace(t, plan.t1, ts) if ts > 1 else plan.t1[None]
-    # Diffrax would raise on a disorder, be it rounding or one that `ok` is to report.
-    return valued_at(ts, jax.lax.cummax(jax.lax.stop_gradient(ts)))
-
-
 def _check_slope(plan: FlowPlan, primed: _Primed) -> list[Check]:
     is_bad = ~is_finite(primed.slope)
     problem, y = without_derivatives((plan.setup.problem, primed.state.y))
@@ -213,7 +205,7 @@ def open_run(plan: FlowPlan, origin: Origin, checks: Sequence[Check]) -> Run:
         own_checks = setup.check_resumed(state.y, state.clock, plan.t1 - shift)
     checks = [*checks, *own_checks, *_check_slope(plan, primed)]
 
-    ts = _row_times(plan, state.t)
+    ts = row_times(plan.ts, state.t, plan.t1)
     check_rows_fit(len(ts) * bytes_of(blank_row(plan, state)), "Give fewer `ts`")
     signal = setup.signal(state.t, state.clock, state.y)
     epoch, piece = _from_now(plan, state)

@@ -174,11 +174,24 @@ def _parts(plan: FlowPlan, flight: Flight, budget: Budget | None) -> AbstractPar
     return part if budget is None else PauseAfter(part, *budget)
 
 
+def row_times(
+    ts: Float[Array, " rows"] | int, t: Scalar, t1: Scalar
+) -> Float[Array, " rows"]:
+    if isinstance(ts, int):
+        ts = jnp.linspace(t, t1, ts) if ts > 1 else t1[None]
+    # Diffrax would raise on a disorder, be it rounding or one that `ok` is to report.
+    return valued_at(ts, jax.lax.cummax(jax.lax.stop_gradient(ts)))
+
+
+def checkpointed(y: Y) -> diffrax.AbstractAdjoint:
+    checkpoints = int(np.clip(_CHECKPOINT_BYTES // bytes_of(y), *_CHECKPOINTS))
+    return diffrax.RecursiveCheckpointAdjoint(checkpoints)
+
+
 def _adjoint(plan: FlowPlan, y: Y) -> diffrax.AbstractAdjoint:
     if plan.varied is None:
         return _PLAIN_LOOP
-    checkpoints = int(np.clip(_CHECKPOINT_BYTES // bytes_of(y), *_CHECKPOINTS))
-    return plan.adjoint or diffrax.RecursiveCheckpointAdjoint(checkpoints)
+    return plan.adjoint or checkpointed(y)
 
 
 def monitor_for(plan: FlowPlan, state: FlowState, epoch: Epoch) -> Monitor:
