@@ -1,6 +1,7 @@
 """An Optax optimizer at any count, with its state as a list of moments."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -11,6 +12,9 @@ from .._core.tree import zeros_like
 from .._core.types import Params, Scalar, ScalarLike
 from .._method.method import is_counter
 from .._recurrence.optax_step import OptaxFactory, as_optax_needs
+
+if TYPE_CHECKING:
+    import optax
 
 # The parts of an optimizer's state that hold floats.
 type Moments = list[PyTree[Array]]
@@ -36,6 +40,18 @@ def with_schedules_at(
     return jax.tree.map(put, like, state, is_leaf=_is_schedule)
 
 
+def _past_first_step(
+    optimizer: "optax.GradientTransformation", w: Params
+) -> PyTree[Array]:
+    """The first state, but for any flag that tells of the first step."""
+    state = optimizer.init(w)
+    is_flag = lambda leaf: jnp.result_type(leaf).kind == "b"
+    if not any(map(is_flag, jax.tree.leaves(state))):
+        return state
+    _, later = optimizer.update(w, state, w)
+    return jax.tree.map(lambda old, new: new if is_flag(old) else old, state, later)
+
+
 class LateOptimizer:
     """An optimizer at step k of its schedules, with its state as a list of moments.
 
@@ -55,7 +71,7 @@ class LateOptimizer:
         self._optimizer = factory(step)
         is_like_w = lambda x: jax.tree.structure(x) == jax.tree.structure(w)
         with as_optax_needs():
-            state = self._optimizer.init(w)
+            state = _past_first_step(self._optimizer, w)
         found, self._layout = jax.tree.flatten_with_path(state, is_leaf=is_like_w)
         parts = [part for _, part in found]
         is_float = lambda part: all(map(eqx.is_inexact_array, jax.tree.leaves(part)))

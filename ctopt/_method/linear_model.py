@@ -46,8 +46,8 @@ class _Mode(eqx.Module, AbstractProblem):
         return dot(w, self.gradient(w)) / 2
 
 
-def _is_float_scalar(leaf: Array) -> bool:
-    return eqx.is_inexact_array(leaf) and leaf.ndim == 0
+def _may_mark_start(leaf: Array) -> bool:
+    return leaf.dtype == bool or (eqx.is_inexact_array(leaf) and leaf.ndim == 0)
 
 
 def _is_vector(leaf: Array) -> bool:
@@ -67,8 +67,8 @@ def _late_state(
 ) -> MethodState:
     """The state at the minimizer, at step k."""
     state = method.start(f, k * step, step, jnp.zeros(size))
-    if any(map(_is_float_scalar, jax.tree.leaves(state.solver_state))):
-        # Such scalars may mark the first steps, which are not the ones that count.
+    if any(map(_may_mark_start, jax.tree.leaves(state.solver_state))):
+        # The first steps are not the ones that count.
         state = method.start(f, (k - _START_UP_STEPS) * step, step, jnp.zeros(size))
         state = method.advance_by(f, state, _START_UP_STEPS)
     at_k = lambda leaf: jnp.full_like(leaf, k) if is_counter(leaf) else leaf

@@ -142,3 +142,11 @@ def test_the_eigenvalues_of_a_singular_hessian():
 def test_a_nearly_imaginary_eigenvalue(real):
     limit = ctopt.max_stable_step(ctopt.gradient_descent(), [real + 1j])
     assert limit == pytest.approx(2 * real, rel=2e-3)
+
+
+def test_an_optax_optimizer_with_a_flag_for_its_first_step():
+    method = ctopt.from_optax(optax.optimistic_gradient_descent)
+    assert ctopt.max_stable_step(method, [1]) == pytest.approx(2 / 3, rel=1e-5)
+    assert ctopt.max_stable_step(method, [1j]) == pytest.approx(3**-0.5, rel=1e-5)
+    flow = ctopt.derive(method, 1).flow(0.1)
+    assert flow(0.0, jnp.ones(1), lambda w: w @ w / 2)[0] == pytest.approx(-0.95)
