@@ -5,12 +5,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .._core.compile import compiled
 from .._core.krylov import LinearMap, Projection, arnoldi, krylov_size
 from .._core.linear import linearized, mode_of
-from .._core.tree import full_precision, largest, norm, row, scatter_like, size_of
+from .._core.tree import (
+    dtype_of,
+    full_precision,
+    largest,
+    norm,
+    row,
+    scatter_like,
+    size_of,
+)
 from .._core.types import Flag, Params, Scalar
 from .._core.vectors import Vector, as_vector
 from .base import AbstractProblem
@@ -22,6 +30,9 @@ _ROUNDINGS = 3
 # The noise is measured at so many points, so many roundings away.
 _NOISE_SAMPLES = 3
 _WOBBLE = 8
+# A step within so many times a coordinate's noise is noise, up to so many roundings.
+_ABOVE_NOISE = 30
+_MOST_BLUR = 300
 # As shares of the largest curvature, after balancing and as it is.
 _CLEARLY_NEGATIVE = 0.05
 _NEGATIVE = 1e-4
@@ -50,24 +61,33 @@ def estimate_eigenvalues(problem: AbstractProblem, w: Params) -> np.ndarray:
     return np.real(eigenvalues) + 0j if problem.is_objective else eigenvalues
 
 
+def _residual(problem: AbstractProblem, w: Params) -> Scalar:
+    """The size of what a least squares objective of this value would square."""
+    value = problem(w) if problem.is_objective else 0
+    return jnp.sqrt(abs(jnp.asarray(value, dtype_of(w))))
+
+
 def rounding_noise(problem: AbstractProblem, w: Params) -> Scalar:
-    """How much the gradient changes when w changes in its last digit."""
+    """The change of the gradient when w or a residual changes in its last digit."""
     flat, _ = as_vector(w)
-    wobble = float(jnp.finfo(flat.dtype).eps) * flat * scatter_like(flat)
-    return norm(jnp.nan_to_num(flat_jacobian(problem, w)(wobble)))
+    probe = scatter_like(flat)
+    images = jax.lax.map(flat_jacobian(problem, w), jnp.stack([flat * probe, probe]))
+    of_position, curvature = jnp.linalg.norm(jnp.nan_to_num(images), axis=1)
+    of_residual = _residual(problem, w) * jnp.sqrt(curvature)
+    return float(jnp.finfo(flat.dtype).eps) * (of_position + of_residual)
 
 
-def _balance(jacobian: LinearMap, like: Vector) -> Vector:
-    """The diagonal D for which the rows of D·J·D are of about one size."""
+def _balance(jacobian: LinearMap, like: Vector) -> tuple[Vector, Bool[Array, " n"]]:
+    """The diagonal D for which the rows of D·J·D are alike, and the empty rows."""
 
-    def improve(scales: Vector, probes: Float[Array, "2 n"]) -> tuple[Vector, None]:
+    def improve(scales: Vector, probes: Float[Array, "2 n"]) -> tuple[Vector, Array]:
         images = jax.lax.map(lambda probe: scales * jacobian(scales * probe), probes)
         sizes = abs(images).max(axis=0)
-        return scales / jnp.sqrt(jnp.where(sizes > 0, sizes, 1)), None
+        return scales / jnp.sqrt(jnp.where(sizes > 0, sizes, 1)), sizes == 0
 
     probes = scatter_like(jnp.zeros((_BALANCING_ROUNDS, 2, like.size), like.dtype))
-    scales, _ = jax.lax.scan(improve, jnp.ones_like(like), probes)
-    return scales
+    scales, is_empty = jax.lax.scan(improve, jnp.ones_like(like), probes)
+    return scales, is_empty[0]
 
 
 def _leaves_saddle(matrix: Float[Array, "n n"], slope: Scalar, noise: Scalar) -> Flag:
@@ -88,6 +108,8 @@ def _curves_down(matrix: Float[Array, "n n"]) -> Flag:
 
 class NewtonStep(NamedTuple):
     step: Params
+    blur: Params  # As much of it may be noise.
+    is_inert: PyTree[Bool[Array, "..."]]  # Coordinates with no slope and no curvature.
     is_at_saddle: Flag  # Whether or not the slope leads away from it.
     work: int  # In gradients.
 
@@ -99,7 +121,7 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
     """
     flat, unravel = as_vector(w)
     jacobian = flat_jacobian(problem, w)
-    scales = _balance(jacobian, flat)
+    scales, is_empty = _balance(jacobian, flat)
     slope = scales * as_vector(g)[0]
     # At unit size, since the square of a tiny slope underflows.
     unit = jnp.where(largest(slope) > 0, largest(slope), 1)
@@ -123,17 +145,21 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
     least = _ROUNDINGS * eps * jnp.maximum(gains[0], 1)
     is_curved = gains > least
 
-    def flat_change(probe: Vector) -> Scalar:
-        """How much rounding changes the slope where there is no curvature."""
-        nearby = flat * (1 + _WOBBLE * eps * probe)
+    # A coordinate at zero has no last digit, but the residuals that it enters have.
+    digits = eps * (abs(flat) + jnp.where(is_empty, 0, scales) * _residual(problem, w))
+
+    def rounding_change(probe: Vector) -> tuple[Vector, Scalar]:
+        """How much rounding changes the slope: in all, and in flat directions."""
+        nearby = flat + _WOBBLE * digits * probe
         there, _ = as_vector(problem.gradient(unravel(nearby)))
         change = scales * (there - jacobian(nearby - flat)) - slope
         curved = left @ jnp.where(is_curved, basis @ change @ left, 0) @ basis
-        return norm(change - curved)
+        return abs(change), norm(change - curved)
 
     with full_precision():
         probes = scatter_like(jnp.zeros((_NOISE_SAMPLES, flat.size), flat.dtype))
-        noise = _ROUNDINGS * jax.lax.map(flat_change, probes).max()
+        changes, flat_changes = jax.lax.map(rounding_change, probes)
+        noise = _ROUNDINGS * flat_changes.max()
         # Without curvature, a slope is noise, or else leads far away.
         is_real = is_curved | (abs(shares) > noise)
         lengths = jnp.where(is_real, shares / jnp.maximum(gains, least), 0)
@@ -143,7 +169,18 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
     step = jnp.where(is_flattening, _FLAT_MINIMUM * step, step)
     work = len(views) * krylov_size(size_of(w))
     work += 2 * _BALANCING_ROUNDS + 2 * _NOISE_SAMPLES + 1
-    if not problem.is_objective:
-        return NewtonStep(unravel(step), jnp.bool_(False), work)
-    step = jnp.where(_leaves_saddle(matrix[:-1], size, noise), jnp.inf, step)
-    return NewtonStep(unravel(step), _curves_down(projections.matrix[1, :-1]), work)
+    blur = jnp.minimum(
+        _ABOVE_NOISE * scales * changes.max(axis=0), _MOST_BLUR * digits.max()
+    )
+    is_inert = unravel((is_empty & (slope == 0)).astype(flat.dtype))
+    is_at_saddle = jnp.bool_(False)
+    if problem.is_objective:
+        step = jnp.where(_leaves_saddle(matrix[:-1], size, noise), jnp.inf, step)
+        is_at_saddle = _curves_down(projections.matrix[1, :-1])
+    return NewtonStep(
+        step=unravel(step),
+        blur=unravel(blur),
+        is_inert=jax.tree.map(lambda x: x > 0, is_inert),
+        is_at_saddle=is_at_saddle,
+        work=work,
+    )

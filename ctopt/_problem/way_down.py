@@ -1,7 +1,8 @@
 """Whether an objective falls away from a point where it has no slope or curvature.
 
-Runs come to such a point in two ways. Coordinates that start at zero stay there by
-symmetry, as in a deep network. Or the path creeps up to an inflection from one side.
+Runs come to such a point in two ways. Some coordinates have no effect at all there, by
+symmetry as in a deep network at zero, or by saturation. Or the path creeps up to an
+inflection from one side.
 """
 
 import jax
@@ -20,6 +21,7 @@ from .._core.tree import (
 )
 from .._core.types import Flag, Params, Scalar
 from .base import AbstractProblem
+from .curvature import NewtonStep
 
 _RAYS = 9
 _RADII = np.geomspace(1e-3, 1, 7)
@@ -30,33 +32,37 @@ _NEWTON_GAINS = 10
 _STEEPENING = 3
 
 
-def _falls_first(changes: Float[Array, " radii"], noise: Scalar) -> Flag:
+def _falls_first(
+    changes: Float[Array, " radii"], noise: Scalar, steepening: Scalar
+) -> Flag:
     first = jnp.argmax(~(abs(changes) <= noise))
     change = changes[first]
     following = jnp.append(changes[1:], -jnp.inf)[first]
-    return (change < -noise) & (following < _STEEPENING * change)
+    return (change < -noise) & (following < steepening * change)
 
 
 def has_way_down(
-    problem: AbstractProblem, w: Params, g: Params, newton_step: Params, reach: Scalar
+    problem: AbstractProblem, w: Params, g: Params, newton: NewtonStep, reach: Scalar
 ) -> Flag:
-    """It looks along some rays, as far as `reach`."""
+    """It looks along Newton's step, and along some rays among the inert coordinates."""
     dtype = dtype_of(w)
-    if_stuck = lambda x, g, ray: jnp.where((x == 0) & (g == 0), ray, 0)
-    among_stuck = lambda ray: jax.tree.map(if_stuck, w, g, ray)
-    rays = jax.vmap(among_stuck)(scatter_like(repeated(w, _RAYS)))
-    length = largest(newton_step)
-    rays = with_row(
-        rays, 0, combine((-1 / jnp.where(length > 0, length, 1), newton_step))
-    )
+    if_inert = lambda is_inert, x: jnp.where(is_inert, jnp.sign(x), 0)
+    among_inert = lambda ray: jax.tree.map(if_inert, newton.is_inert, ray)
+    rays = jax.vmap(among_inert)(scatter_like(repeated(w, _RAYS)))
+    length = largest(newton.step)
+    onward = combine((-1 / jnp.where(length > 0, length, 1), newton.step))
+    rays = with_row(rays, 0, onward)
+    # Inert coordinates add no noise, and a fall from a plateau may level off at once.
+    steepenings = jnp.zeros(_RAYS, dtype).at[0].set(_STEEPENING)
 
     here = problem(w)
     noise = _ROUNDINGS * float(jnp.finfo(here.dtype).eps) * abs(here)
-    noise += _NEWTON_GAINS * abs(dot(g, newton_step)).astype(here.dtype)
+    noise += _NEWTON_GAINS * abs(dot(g, newton.step)).astype(here.dtype)
 
-    def falls_along(ray: Params) -> Flag:
+    def falls_along(pair: tuple[Params, Scalar]) -> Flag:
+        ray, steepening = pair
         change_at = lambda radius: problem(combine((1, w), (radius, ray))) - here
         changes = jax.lax.map(change_at, reach * jnp.asarray(_RADII, dtype))
-        return _falls_first(changes, noise)
+        return _falls_first(changes, noise, steepening.astype(here.dtype))
 
-    return jax.lax.map(falls_along, rays).any()
+    return jax.lax.map(falls_along, (rays, steepenings)).any()

@@ -52,7 +52,7 @@ _OVERSHOT = Fault(
     "diverged",
 )
 _AT_SADDLE = Fault(
-    "After `max_steps` ({k}) the run is still at a saddle or a maximum, where the "
+    "After `max_steps` ({k}) the run is still at a saddle or on a plateau, where the "
     "gradient is too small to lead away. Move `w0` a little, as by random numbers in "
     "place of zeros. To accept any point with a small gradient, give `tol`.",
     "out of steps",
@@ -138,22 +138,25 @@ def _tested(plan: DescentPlan, run: Descent, g: Params) -> _Test:
 
     def with_new_goal() -> _Test:
         goal = jnp.maximum(run.least_goal, _ROUNDINGS * rounding_noise(problem, w))
-        return test._replace(goal=goal, work=test.work + 1)
+        return test._replace(goal=goal, work=test.work + 2)
 
     def with_distance() -> _Test:
-        left, is_at_saddle, work = newton_step(problem, w, g)
+        newton = newton_step(problem, w, g)
+        is_at_saddle = newton.is_at_saddle
+        beyond_noise = lambda x, blur: jnp.where(abs(x) <= blur, 0, x)
+        left = jax.tree.map(beyond_noise, newton.step, newton.blur)
         first = flow.position(run.first_y)
         is_near = _is_near(w, first, left)
         if problem.is_objective:
             size = largest((w, first))
             reach = jnp.where(size > 0, size, 1)
-            falls = lambda: has_way_down(problem, w, g, left, reach)
+            falls = lambda: has_way_down(problem, w, g, newton, reach)
             is_at_saddle = update_if(is_near & ~is_at_saddle, falls, is_at_saddle)
         return test._replace(
             has_converged=is_near & ~is_at_saddle,
             is_at_saddle=is_at_saddle,
             next_k=k + k // _WAIT,
-            work=test.work + work,
+            work=test.work + newton.work,
         )
 
     is_small = lambda: (test.slope <= test.goal) & (k >= test.next_k)

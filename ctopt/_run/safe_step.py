@@ -66,7 +66,7 @@ def _spectrum(problem: ProblemSnapshot, w: Params) -> tuple[np.ndarray, int]:
         size *= 2
         work += _GRADIENTS_A_SECANT
     is_known = abs(eigenvalues) > _SMALLEST_EIGENVALUE * abs(top)
-    return np.where(is_known, eigenvalues, top) * size / abs(top), work
+    return np.where(is_known, eigenvalues, top) * (size / abs(top)), work
 
 
 def stable_limit(

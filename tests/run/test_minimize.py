@@ -306,3 +306,28 @@ def test_a_flat_valley_across_the_axes_from_far_away():
     f = lambda w: (w[0] + w[1]) ** 2 + 1e-5 * (w[0] - w[1]) ** 2
     run = ctopt.minimize(DESCENT, f, np.float32([100, 101]), throw=False)
     assert not run.ok or abs(run.w).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    "f, w0",
+    [
+        (lambda w: w[0] ** 2 + w[1] ** 3, [1, 0]),
+        (lambda w: (w[0] - 1) ** 2 + (w[1] - 1) ** 3, [0, 1]),
+        (lambda w: (w[0] - 1) ** 2 + (jnp.tanh(w[1]) - 0.3) ** 2, [0, 10]),
+    ],
+    ids=["at zero", "elsewhere", "saturated"],
+)
+def test_a_coordinate_without_slope_or_curvature_may_still_lead_down(f, w0):
+    assert not ctopt.minimize(DESCENT, f, np.float32(w0), throw=False).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_start_at_a_solution_with_zeros(dtype):
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        x, noise = random.normal(size=(100, 4)), random.normal(size=100)
+        residual = noise - x @ np.linalg.lstsq(x, noise)[0]
+        for w, y in [([1, 0, 2, 0], residual), ([1, 0, 2, 0], 0), ([0] * 4, residual)]:
+            f = ctopt.problems.LeastSquares(x.astype(dtype), (x @ w + y).astype(dtype))
+            w0 = np.linalg.lstsq(x, x @ w + y)[0].astype(dtype)
+            close(ctopt.minimize(DESCENT, f, w0, max_steps=1000).w, w, 1e-5)
