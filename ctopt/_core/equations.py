@@ -23,7 +23,8 @@ _JUMPS = (
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint", "remat")
 OUTSIDE_JAX = ("pure_callback", "io_callback", "ffi_call")
 _JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
-_OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+# ctopt's own functions, and Optax's bias correction.
+_KNOWN_SOURCES = (f"{Path(__file__).parents[1]}{os.sep}", str(Path("optax/tree_utils")))
 
 
 def is_float_atom(atom: Var | Literal) -> bool:
@@ -90,7 +91,7 @@ def is_users_jit(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "jit":
         return False
     body = equation.params["jaxpr"]
-    is_known = is_from_jax(body) or _OWN_FOLDER in _source(body)
+    is_known = is_from_jax(body) or any(x in _source(body) for x in _KNOWN_SOURCES)
     # `jnp.piecewise` is jitted together with the functions that it is given.
     return not is_known or equation.params["name"] == "_piecewise"
 

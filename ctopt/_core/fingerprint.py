@@ -23,6 +23,7 @@ from .tracing import is_traced
 # Powers that the compiler turns into a product or a root, if it can see them.
 _CHEAP_EXPONENTS = frozenset({-1, -0.5, 0.5, 2, 3})
 _RULES = (*DERIVATIVE_RULES, "custom_vmap_call")
+_PROBLEM_CALLS = ("_problem_gradient", "_problem_value")
 
 # What stands in a key for the custom rules of an equation.
 RuleKey = Callable[[JaxprEqn], Hashable]
@@ -98,14 +99,16 @@ def _refuse_rule(equation: JaxprEqn) -> Hashable:
 _library_keys = weakref.WeakKeyDictionary[Jaxpr, Hashable]()
 
 
-def _library_key(jaxpr: Jaxpr) -> Hashable:
+def _library_key(jaxpr: Jaxpr, name: str) -> Hashable:
     """JAX's and ctopt's jitted functions never change, so their key is made once.
 
     One of ctopt's with a custom rule, which may be the user's, equals only itself.
+    A problem's is read all the same, as a traced step makes it anew at each call.
     """
     if jaxpr not in _library_keys:
+        rule_key = _derivative_key if name in _PROBLEM_CALLS else _refuse_rule
         try:
-            key = _value_key(jaxpr, _no_rule if is_from_jax(jaxpr) else _refuse_rule)
+            key = _value_key(jaxpr, _no_rule if is_from_jax(jaxpr) else rule_key)
         except _Opaque:
             key = object()
         _library_keys[jaxpr] = Fingerprint(key)
@@ -129,7 +132,8 @@ def _parameters_key(equation: JaxprEqn, rule_key: RuleKey) -> Hashable:
     if not parameters:
         return None
     if name == "jit" and not is_users_jit(equation):
-        parameters = parameters | {"jaxpr": _library_key(parameters["jaxpr"])}
+        key = _library_key(parameters["jaxpr"], parameters["name"])
+        parameters = parameters | {"jaxpr": key}
     elif name in _RULES:
         # The rules are new objects at each trace.
         body = parameters.get("call_jaxpr") or parameters["call"]
