@@ -186,19 +186,16 @@ class Program[Result]:
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]  # pyright: ignore[reportAttributeAccessIssue]
         return self._form.results.fill(shapes)  # pyright: ignore[reportArgumentType]
 
-    def is_plain(self, trusts_jax: bool = False) -> bool:
-        """Whether its gradient can be taken later, and needs no trace of its own.
+    @property
+    def has_stops(self) -> bool:
+        return any(map(is_stop, all_equations(self._form.code.equations)))
 
-        A custom derivative is Python code, which differentiation would run then. And a
-        `stop_gradient` must act on the gradient, but not on that one's derivatives.
-        With `trusts_jax`, the rules of JAX's own functions count as fixed.
-        """
-        equations = self._form.code.equations
-        custom = filter(has_custom_derivative, equations)
-        if trusts_jax:
-            custom = (x for x in custom if not is_from_jax(x.params["call_jaxpr"]))
-        has_stops = any(map(is_stop, all_equations(equations)))
-        return not (has_stops or any(custom))
+    def has_custom_derivative(self, but_for_jax: bool = False) -> bool:
+        """That is Python code, which differentiation would run later."""
+        custom = filter(has_custom_derivative, self._form.code.equations)
+        return any(
+            not (but_for_jax and is_from_jax(x.params["call_jaxpr"])) for x in custom
+        )
 
     @property
     def most_bytes(self) -> int:

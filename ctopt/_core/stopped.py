@@ -6,11 +6,13 @@ its Jacobian, and the derivative of its path, must not stop there.
 """
 
 import itertools
+from collections.abc import Callable
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
-from .equations import all_equations
+from .equations import all_equations, apply, interpret
+from .types import Params
 
 # JAX's softmax and logsumexp stop at a shift that has no effect on their value.
 _STOPS_IN_VAIN = ("softmax", "logsumexp")
@@ -47,3 +49,10 @@ def without_stops(jaxpr: Jaxpr) -> Jaxpr:
                 )
         equations.append(equation)
     return jaxpr.replace(eqns=equations)
+
+
+def field_at(field: Callable[[Params], Params], w: Params) -> Params:
+    """`field(w)`, with a derivative that passes through its stops."""
+    jaxpr, like = jax.make_jaxpr(field, return_shape=True)(w)
+    leaves = interpret(without_stops(jaxpr), jax.tree.leaves(w), apply)
+    return jax.tree.structure(like).unflatten(leaves)

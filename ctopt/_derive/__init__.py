@@ -3,7 +3,9 @@
 derive       tries the routes in this order, and refuses with the reason
 symbolic/    a recurrence, expanded on symbols
 from_memory  an Optax optimizer whose memory fades
+late_optimizer  such an optimizer at any count
 from_step    any step without memory
+stochastic/  SDEs, and the modified loss
 probe        what kind of step a method's code takes
 scrutiny     whether it jumps, or changes abruptly with k
 equation     what all routes return; `errors` has the ways to fail

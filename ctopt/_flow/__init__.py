@@ -6,5 +6,6 @@ abrupt       one that jumps, or is too steep for a step
 flat, parts  a state as one array; its position and velocity, measured apart
 inertial     ISHD, and its twin with implicit Hessian damping
 named        flows from the literature, as settings of ISHD
+sde          the protocol of a stochastic equation
 snapshot     a flow as it is at a call
 """

@@ -4,6 +4,8 @@ base        the protocol of a problem
 objective   a function to minimize, and `gradient` for any problem
 operator    a field in the gradient's place
 game        min over x, max over y
+minibatch   a loss over a data set; `loss` traces it, and `sampling` draws its rows
+data_set    a minibatch problem as it is at a call: on all rows, or on one batch
 memo        a problem that takes the gradient at given arrays once
 snapshot    a problem as it is at a call, and the count of the gradients taken of it
 curvature   the eigenvalues at a point, and how far a minimizer is

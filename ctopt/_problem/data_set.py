@@ -26,7 +26,7 @@ from .loss import BatchLoss, Draw, ModelState
 from .sampling import Noise, Sampling, branch, rows_of_batch
 
 # The whole data set is taken in chunks whose intermediate values fit into this.
-_CHUNK_BYTES = 2**26
+CHUNK_BYTES = 2**26
 # The seed of a random loss outside a run's steps, and the branch for it inside them.
 _FIXED_SEED = np.uint32([0, 0])
 _FOR_THE_LOSS = 2**31 - 1
@@ -37,7 +37,7 @@ type _PartialSum = Callable[[CountLike, int], PyTree[Array]]
 
 
 def _sum_in_chunks(part: _PartialSum, count: int, bytes_each: int) -> PyTree[Array]:
-    size = max(1, min(_CHUNK_BYTES // bytes_each, count))
+    size = max(1, min(CHUNK_BYTES // bytes_each, count))
     chunks, left = divmod(count, size)
     if chunks == 1:
         total = part(0, size)
@@ -58,6 +58,7 @@ class DataSet(AbstractProblem):
     data: Rows
     state: ModelState
     batch_size: int = dataclasses.field(metadata={"static": True})
+    piece_size: int = dataclasses.field(metadata={"static": True})  # Of all rows.
     sampling: Sampling = dataclasses.field(metadata={"static": True})
     takes_key: bool = dataclasses.field(metadata={"static": True})
 
@@ -89,8 +90,7 @@ class DataSet(AbstractProblem):
         return Draw(jax.tree.map(cut, self.data), seeds, self.state)
 
     def _mean(self, weighted: Callable[..., PyTree[Array]], w: Params) -> PyTree[Array]:
-        """In batches of the usual size, on which a batch norm's statistics depend."""
-        n, size = self.num_rows, self.batch_size
+        n, size = self.num_rows, self.piece_size
 
         def part(first_row: CountLike, count: int, size: int) -> PyTree[Array]:
             weights = jnp.full(count, size / n, dtype_of(w))
@@ -98,10 +98,8 @@ class DataSet(AbstractProblem):
             return weighted(self.losses[size], w, draws, weights)
 
         count, left = divmod(n, size)
-        if not count:
-            return part(0, 1, left)
-        whole_batches = lambda first, count: part(first * size, count, size)
-        total = _sum_in_chunks(whole_batches, count, self.losses[size].bytes_a_draw(w))
+        whole_pieces = lambda first, count: part(first * size, count, size)
+        total = _sum_in_chunks(whole_pieces, count, self.losses[size].bytes_a_draw(w))
         return add(total, part(n - left, 1, left)) if left else total
 
     def value(self, w: Params) -> Scalar:

@@ -14,6 +14,7 @@ from .._core.inputs import Start, as_model
 from .._core.keys import with_plain_keys, with_typed_keys
 from .._core.program import Program, trace
 from .._core.reread import without_jit
+from .._core.stopped import field_at
 from .._core.tree import cast_like, full_precision
 from .._core.types import Model, Params, Rows, Scalar
 from .base import as_value
@@ -75,15 +76,15 @@ class BatchLoss(NamedTuple):
     """The loss on batches of one size."""
 
     value_and_state: Program[tuple[Scalar, ModelState]]
-    own_gradient: Program[Params] | None  # If that is not just the value's derivative.
+    own_gradient: Program[Params] | None  # If the user's own rule makes that.
 
     @classmethod
     def of(cls, loss: Loss, start: Start, draw: Draw) -> "BatchLoss":
         call = functools.partial(_call, loss, start.fixed)
         program = trace(call, start.w, draw)
-        if program.is_plain(trusts_jax=True):
+        if not program.has_custom_derivative(but_for_jax=True):
             return cls(program, None)
-        gradient = functools.partial(_gradient, call)
+        gradient = jax.grad(lambda w, draw: call(w, draw)[0])
         return cls(program, trace(gradient, start.w, draw, is_field=True))
 
     def bytes_a_draw(self, w: Params) -> int:
@@ -94,9 +95,14 @@ class BatchLoss(NamedTuple):
     def value(self, w: Params, draw: Draw) -> Scalar:
         return self.value_and_state(w, draw)[0]
 
+    def _gradient_of(self, value: Callable[[Params], Scalar], w: Params) -> Params:
+        if self.value_and_state.has_stops:
+            return field_at(jax.grad(value), w)
+        return jax.grad(value)(w)
+
     def gradient(self, w: Params, draw: Draw) -> Params:
         if self.own_gradient is None:
-            return _gradient(self.value_and_state, w, draw)
+            return self._gradient_of(lambda w: self.value(w, draw), w)
         return self.own_gradient(w, draw)
 
     def weighted_value(
@@ -110,16 +116,12 @@ class BatchLoss(NamedTuple):
     ) -> Params:
         """By one backward pass, with no gradient for each draw, if it can be."""
         if self.own_gradient is None:
-            return jax.grad(self.weighted_value)(w, draws, weights)
+            return self._gradient_of(
+                lambda w: self.weighted_value(w, draws, weights), w
+            )
         gradients = jax.vmap(self.gradient, (None, _ALONG_DRAWS))(w, draws)
         with full_precision():
             return jax.tree.map(lambda g: jnp.tensordot(weights, g, 1), gradients)
 
 
 _ALONG_DRAWS = Draw(batch=0, seed=0, state=None)  # pyright: ignore[reportArgumentType]
-
-
-def _gradient(
-    call: Callable[[Params, Draw], tuple[Scalar, ModelState]], w: Params, draw: Draw
-) -> Params:
-    return jax.grad(lambda w: call(w, draw)[0])(w)

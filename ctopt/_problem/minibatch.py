@@ -14,7 +14,7 @@ from .._core.keys import with_plain_keys
 from .._core.module import Module
 from .._core.types import Model, Params, Rows, Scalar
 from .base import AbstractProblem
-from .data_set import DataSet
+from .data_set import CHUNK_BYTES, DataSet
 from .loss import BatchLoss, Draw, Loss, ModelState, key_parameter
 from .sampling import Sampling
 
@@ -110,7 +110,7 @@ class Minibatch(Module, AbstractProblem):
         return len(jax.tree.leaves(self.data)[0])
 
     def as_it_is(self, start: Start, other_sizes: Sequence[int] = ()) -> DataSet:
-        """Its loss is traced for a batch, the rows left over, and these sizes."""
+        """Its loss is traced for a batch, the pieces of all rows, and these sizes."""
         takes_key = key_parameter(self.loss, self.state is not None) is not None
         seed = jax.ShapeDtypeStruct((2,), np.uint32) if takes_key else None
 
@@ -119,9 +119,18 @@ class Minibatch(Module, AbstractProblem):
             draw = Draw(jax.tree.map(like, self.data), seed, self.state)  # pyright: ignore[reportArgumentType]
             return BatchLoss.of(self.loss, start, draw)
 
-        sizes = {self.batch_size, self.num_rows % self.batch_size, *other_sizes} - {0}
+        losses = {self.batch_size: on_batches_of(self.batch_size)}
+        # The statistics of a batch norm depend on the size. Otherwise larger is faster.
+        piece_size = self.batch_size
+        if self.state is None:
+            bytes_a_row = losses[piece_size].bytes_a_draw(start.w) / piece_size
+            piece_size = max(piece_size, int(CHUNK_BYTES / bytes_a_row))
+        piece_size = min(piece_size, self.num_rows)
+        sizes = {piece_size, self.num_rows % piece_size, *other_sizes}
+        losses |= {size: on_batches_of(size) for size in sizes - {0, self.batch_size}}
         return DataSet(
-            losses={size: on_batches_of(size) for size in sizes},
+            losses=losses,
+            piece_size=piece_size,
             data=self.data,
             state=self.state,
             batch_size=self.batch_size,

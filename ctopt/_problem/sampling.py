@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree, UInt32
 
 from .._core.keys import is_key
+from .._core.loops import update_if
 from .._core.types import Count, CountLike
 
 type Sampling = Literal["subset", "replace", "shuffle"]
@@ -103,11 +104,16 @@ def rows_of_batch(
     places = jnp.arange(size, dtype="int32")
     if sampling == "replace":
         return _below(_branch(_branch(pair, k), places), n).astype("int32")
-    shuffle = k
-    if sampling == "shuffle":
-        shuffle, first = _epoch_and_place(k, n, size)
-        places += first
-        if n % size:  # The batch that ends an epoch is filled up from the next.
-            later, places = jnp.divmod(places, n)
-            shuffle += later
-    return _permuted(places.astype("uint32"), _branch(pair, shuffle), n).astype("int32")
+    order = lambda number, places: _permuted(
+        places.astype("uint32"), _branch(pair, number), n
+    ).astype("int32")
+    if sampling == "subset":
+        return order(k, places)
+    epoch, first = _epoch_and_place(k, n, size)
+    places += first
+    rows = order(epoch, places % n)
+    if n % size == 0:
+        return rows
+    # The batch that ends an epoch is filled up from the next.
+    filled = lambda: jnp.where(places < n, rows, order(epoch + 1, places % n))
+    return update_if(places[-1] >= n, filled, rows)

@@ -152,7 +152,11 @@ def snapshot_problem(f: Problem, start: Start, by_row: bool = False) -> ProblemS
     if type(problem).value is not AbstractProblem.value:
         value = trace(functools.partial(_model_value, problem, start.fixed), start.w)
     gradient = None if is_foreign(problem) else type(problem)._differentiator
-    if gradient is None or value is None or not value.is_plain():
+    # A `stop_gradient` must act on the gradient, and not on that one's derivatives.
+    is_plain = value is not None and not (
+        value.has_custom_derivative() or value.has_stops
+    )
+    if gradient is None or not is_plain:
         of_parameters = functools.partial(_model_gradient, problem, start.fixed)
         gradient = trace(of_parameters, start.w, is_field=True)
     traced = _Traced(

@@ -7,5 +7,6 @@ adapt            any Diffrax solver behind those questions: the one file that kn
 runge_kutta, doubling, roots    what `adapt` builds with
 kick, lookahead, leapfrog, symplectic    solvers that split an inertial flow
 chebyshev, rodas, spectral      solvers for stiff flows
+splitting        the step of an SDE
 work, snapshot   what a step costs; a solver as it is at a call
 """
