@@ -112,6 +112,11 @@ def test_the_quickstart():
 CLAIMS = {
     "acceleration": lambda s: abs(s["rate"].rate - 2) < 0.1,
     "adam_flow": lambda s: s["result"].errors[1][-1] < s["result"].errors[0][-1] / 5,
+    "inertia_in_noise": lambda s: s["ranking"][-1][-1] == "(3, −3, 1)",
+    "linear_scaling": lambda s: (
+        s["finals"][1] < 1.1 * s["finals"][0] and s["finals"][-1] > 1.5 * s["finals"][0]
+    ),
+    "sgd_and_its_sdes": lambda s: s["misses"]["SDE"] < s["misses"]["gradient flow"] / 2,
     "learned_ishd": lambda s: all(
         2 * row["tuned ISHD"] <= row["Nesterov at 1/L"] for row in s["counts"]
     ),

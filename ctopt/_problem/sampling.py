@@ -102,7 +102,7 @@ def rows_of_batch(
     k = jnp.asarray(k, "int32")
     pair = (seed[0], seed[1])
     places = jnp.arange(size, dtype="int32")
-    if sampling == "replace":
+    if sampling == "replace" or (sampling == "subset" and size == 1):
         return _below(_branch(_branch(pair, k), places), n).astype("int32")
     order = lambda number, places: _permuted(
         places.astype("uint32"), _branch(pair, number), n

@@ -17,6 +17,7 @@ GROUPS = {
     "events": ["events"],
     "sweeps": ["sweeps"],
     "steps": ["lookahead", "optax_steps"],
+    "noise": ["minibatches", "sdes"],
     "studies": ["error_study", "derivations"],
     "width": ["width"],
 }
