@@ -34,7 +34,11 @@ class Noise(NamedTuple):
     model_state: PyTree[Array] = None
 
 
-def as_seed(key: object) -> Seed:
+def seed_for_batches(key: object) -> Seed:
+    if key is None:
+        raise TypeError(
+            "A `Minibatch` is random, so give a key: `key=jax.random.key(0)`."
+        )
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(
             f"`key` must be made by `jax.random.key(seed)`, not be {key!r}."

@@ -20,7 +20,7 @@ from .loss import ModelState
 from .minibatch import Minibatch
 from .objective import as_problem
 from .operator import as_field
-from .sampling import Noise, as_seed
+from .sampling import Noise, seed_for_batches
 
 
 @jax.tree_util.register_dataclass
@@ -100,11 +100,7 @@ class ProblemSnapshot(AbstractProblem):
                 "`key` draws the batches of a `Minibatch`, and this problem is "
                 "none. Leave it out."
             )
-        if key is None:
-            raise TypeError(
-                "A `Minibatch` is random, so give a key: `key=jax.random.key(0)`."
-            )
-        return Noise(as_seed(key), self.data_set.state)
+        return Noise(seed_for_batches(key), self.data_set.state)
 
     def check_has_one_objective(self) -> None:
         if self.data_set and (

@@ -20,7 +20,8 @@ from .flow_state import FlowState
 from .iterate import take_steps
 from .reading import unshared
 from .setup import snapshot_observers
-from .simulate import as_times, integrate, rows_at_iterates
+from .simulate import as_times, integrate
+from .stochastic.inputs import rows_at_iterates
 from .sweep import sweep
 from .trajectory import Definition, FlowOptions, Trajectory
 

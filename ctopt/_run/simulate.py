@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._core.compile import compiled
-from .._core.errors import enforce, require
-from .._core.faults import Check, Fault, Outcome, first_fault
-from .._core.inputs import Start, as_array, as_count, as_scalar, as_start
+from .._core.errors import require
+from .._core.faults import Check, Fault
+from .._core.inputs import as_array, as_count, as_scalar, as_start
 from .._core.tracing import is_traced
 from .._core.tree import bytes_of
 from .._core.types import Model, Numbers, Observer, Params, Scalar, ScalarLike
@@ -19,7 +18,8 @@ from .._flow.sde import SDE, snapshot_sde
 from .._flow.snapshot import snapshot_flow
 from .._problem.base import Problem
 from .._problem.objective import as_problem
-from .._problem.snapshot import ProblemSnapshot, snapshot_problem
+from .._problem.sampling import seed_for_batches
+from .._problem.snapshot import snapshot_problem
 from .._recurrence.extrapolated import Restart, check_restart
 from .._solver.adapt import as_solver, for_adaptive_steps
 from .._solver.snapshot import snapshot_solver
@@ -28,7 +28,13 @@ from .adaptive.run import FlowRun, run_flow
 from .adaptive.segment import FlowPlan
 from .flow_state import NO_ATOL, FlowState, Tolerances
 from .setup import Setup, snapshot_observers
-from .stochastic import SdePlan, SdeStart, run_sde
+from .stochastic.driver import SdePlan, SdeStart, run_sde
+from .stochastic.inputs import (
+    as_noisy_problem,
+    check_not_given,
+    equation_on,
+    rows_at_iterates,
+)
 from .trajectory import Definition, FlowOptions, Trajectory, conclude
 
 # By bytes per number.
@@ -184,48 +190,6 @@ def _order_on(flow: AbstractFlow, solver: diffrax.AbstractSolver) -> int:
     return order
 
 
-def rows_at_iterates(
-    ts: Float[Array, " rows"] | int, sde: SDE | None, t0: Scalar, t1: Scalar
-) -> Float[Array, " rows"] | int:
-    """A step ends on each row, so an SDE has by default no more than iterates."""
-    if sde is None or not isinstance(ts, int) or is_traced((sde.delta, t0, t1)):
-        return ts
-    return min(ts, 1 + max(1, round(float(t1 - t0) / float(sde.delta))))
-
-
-def _check_without_sde(**options: object) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise TypeError(
-                f"An SDE takes no `{name}`. It is stepped as an Itô equation, at steps "
-                "that follow from the method's own."
-            )
-
-
-def as_noisy_problem(f: Problem, start: Start) -> ProblemSnapshot:
-    problem = snapshot_problem(f, start, by_row=True)
-    if problem.data_set is None:
-        raise TypeError(
-            "An SDE takes its noise from the problem, so give a `Minibatch`."
-        )
-    problem.check_has_one_objective()
-    return problem
-
-
-@compiled
-def _check_loss(sde: SDE, problem: ProblemSnapshot, w: Params) -> Outcome:
-    return first_fault(sde.check(w, problem), jnp.zeros(()))
-
-
-def flow_if_reshuffled(
-    sde: SDE, problem: ProblemSnapshot, start: Start
-) -> AbstractFlow | None:
-    if problem.data_set is None or problem.data_set.sampling != "shuffle":
-        return None
-    flow = sde.when_reshuffled(problem)
-    return enforce(_check_loss(sde, problem, start.w), True, flow)
-
-
 def simulate(
     flow: AbstractFlow | SDE,
     f: Problem,
@@ -291,25 +255,31 @@ def simulate(
     max_steps = as_count("max_steps", max_steps, 1)
     times, time_checks = as_times(ts, t0, t1, start.w, saves=save is not None)
     if isinstance(flow, SDE):
-        sde, f = flow, as_noisy_problem(f, start)
-        reshuffled = flow_if_reshuffled(sde, f, start)
-        if reshuffled is None:
-            _check_without_sde(solver=solver, rtol=rtol, atol=atol, restart=restart)
-            noise = f.first_noise(key)
-            assert noise is not None
-            sde = snapshot_sde(sde, f, start)
-            setup = snapshot_observers(Setup(sde.flow, f), start, save, until)
-            options = FlowOptions(None, "Splitting", None, max_steps, adjoint, sde)
-            first = SdeStart(start.w, start.v, t0, noise.seed)
-            times = rows_at_iterates(times, sde, t0, t1)
-            definition = Definition(setup, options, start.fixed)
-            return integrate(definition, first, t1, times, time_checks, progress, throw)
-        flow = reshuffled
+        f = as_noisy_problem(f, start)
+        flow = equation_on(flow, f, start)
     elif key is not None:
         raise TypeError(
             "A flow has no noise and takes no `key`. For a method's SDE, write "
             "`ctopt.derive(method).sde(step)`."
         )
+    if isinstance(flow, SDE):
+        check_not_given(solver=solver, rtol=rtol, atol=atol, restart=restart)
+        problem = snapshot_problem(f, start)
+        sde = snapshot_sde(flow, problem, start)
+        setup = snapshot_observers(Setup(sde.flow, problem), start, save, until)
+        options = FlowOptions(
+            solver=None,
+            label="Splitting",
+            restart=None,
+            max_steps=max_steps,
+            adjoint=adjoint,
+            sde=sde,
+        )
+        definition = Definition(setup, options, start.fixed)
+        first = SdeStart(start.w, start.v, t0, seed_for_batches(key))
+        times = rows_at_iterates(times, sde, t0, t1)
+        return integrate(definition, first, t1, times, time_checks, progress, throw)
+
     flow = as_flow(flow)
     check_restart(restart)
     if restart is not None and not flow.is_inertial:

@@ -18,7 +18,7 @@ from .._method.method import Method, as_method
 from .._method.stability import growth_rates, mode_radii
 from .._problem.base import Problem
 from .._problem.curvature import estimate_eigenvalues
-from .._problem.sampling import as_seed
+from .._problem.sampling import seed_for_batches
 from .._run.fixed import MethodResult
 from .reference import Subject, as_matrix, state_from, window
 from .results import Comparison
@@ -151,7 +151,13 @@ def compare(
         with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
             subject = Subject.of(f, w0, None, key)
             return compare_weakly(
-                method, equations, subject, step, num_steps, as_seed(key), max_samples
+                method,
+                equations,
+                subject,
+                step,
+                num_steps,
+                seed_for_batches(key),
+                max_samples,
             )
     finest = equations[-1]
     reach = int(window(finest)[-1])

@@ -19,7 +19,7 @@ from .._derive.equation import Equation
 from .._flow.base import AbstractFlow
 from .._method.method import Method, as_method
 from .._problem.base import Problem
-from .._problem.sampling import as_seed
+from .._problem.sampling import seed_for_batches
 from .causes import cause_of_low_order
 from .order import Fit, fit_order
 from .reference import Reference, Subject, as_matrix, derive_from, state_from, window
@@ -272,7 +272,7 @@ def convergence(
         subject = Subject.of(f, w0, v0, key)
         bench = _Bench(subject, t0, t1)
         if key is not None:
-            bench = WeakBench(subject, t0, t1, as_seed(key), max_samples)
+            bench = WeakBench(subject, t0, t1, seed_for_batches(key), max_samples)
         studies = Convergences(
             (name, bench.study(name, method, given, resolution))
             for name, method in methods.items()

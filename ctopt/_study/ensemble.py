@@ -29,8 +29,8 @@ from .._problem.sampling import Noise, Seed, branch
 from .._problem.snapshot import ProblemSnapshot
 from .._run.fixed import MethodStart, start_state
 from .._run.setup import Setup
-from .._run.simulate import flow_if_reshuffled
-from .._run.stochastic import SdePlan, SdeStart, run_whole_sde
+from .._run.stochastic.driver import SdePlan, SdeStart, run_whole_sde
+from .._run.stochastic.inputs import equation_on
 from .reference import Subject, as_matrix
 
 # Independent sums, whose scatter gives the standard errors.
@@ -218,7 +218,8 @@ class Ensemble:
         cls, subject: Subject, sde: SDE, t0: float, ts: np.ndarray, seed: Seed
     ) -> "Ensemble":
         problem, start = subject
-        if flow := flow_if_reshuffled(sde, problem, start):
+        flow = equation_on(sde, problem, start)
+        if not isinstance(flow, SDE):
             y = flow.init(as_array(t0, float), start.w, problem, start.v)
             path = subject.solve(flow, t0, y, ts, _RTOL_WITHOUT_NOISE, LARGEST_COUNT)
             sums = Sums.of(

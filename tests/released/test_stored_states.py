@@ -101,3 +101,46 @@ def test_flow_states(name):
     later = ctopt.resume(like, state=_load(f"flow_{name}.eqx", like), t1=4)
     assert later.ts[0] == 2
     close(later.w, ctopt.simulate(flow, f, W0, 4, restart=restart).w, 1e-4)
+
+
+def _on_rows(w, rows):
+    return f(w) + jnp.mean(rows) * w["b"] + jnp.mean(rows**2) * w["a"][0]
+
+
+def _with_key_and_state(w, rows, key, state):
+    return _on_rows(w, rows) + state * jax.random.uniform(key) * w["b"], state + 0.1
+
+
+def _noisy(method, sampling, loss=_on_rows, **options):
+    def run(num_steps, seed):
+        problem = ctopt.Minibatch(loss, np.linspace(-1, 1, 7), 3, sampling, **options)
+        key = jax.random.key(seed)
+        if method is None:
+            sde = ctopt.derive(ctopt.gradient_descent()).sde(0.05)
+            return ctopt.simulate(sde, problem, W0, 0.05 * num_steps, key=key)
+        return ctopt.iterate(method, problem, W0, 0.05, num_steps, key=key)
+
+    return run
+
+
+# Their batches and their noise must stay the same too.
+NOISY = {
+    "subset": _noisy(LOOKAHEAD, "subset"),
+    "replace": _noisy(METHODS["adam"], "replace"),
+    "shuffle": _noisy(METHODS["optimistic"], "shuffle", _with_key_and_state, state=0.0),
+    "sde": _noisy(None, "subset"),
+}
+AFTER_TEN_STEPS = {
+    "subset": [0.954204, -0.485559, 1.885331],
+    "replace": [0.506821, -0.039599, 1.509139],
+    "shuffle": [0.406383, -0.302919, 0.628089],
+    "sde": [0.363009, -0.295253, 0.664080],
+}
+
+
+@pytest.mark.parametrize("name", NOISY)
+def test_states_with_noise(name):
+    like = NOISY[name](0, seed=1)
+    length = {"t1": 0.5} if name == "sde" else {"num_steps": 5}
+    w = ctopt.resume(like, state=_load(f"noise_{name}.eqx", like), **length).w
+    close(np.append(w["a"], w["b"]), AFTER_TEN_STEPS[name], 1e-5)

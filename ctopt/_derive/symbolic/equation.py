@@ -12,17 +12,12 @@ from ..._core.types import ScalarLike
 from ..._flow.sde import SDE
 from ..._method.method import Method
 from ..._problem.base import Problem
-from ..._problem.minibatch import Minibatch
 from ..._problem.objective import as_problem
 from ..equation import Equation
-from ..errors import Degenerate, NotSymbolic, no_loss, no_ode, no_sde
+from ..errors import Degenerate, NotSymbolic, no_ode
 from ..stochastic.from_batches import sde_of_step
-from ..stochastic.linear import LinearSDE
 from ..stochastic.modified_loss import (
-    LossWeights,
     ModifiedLoss,
-    check_whole_batches,
-    is_reshuffled,
 )
 from . import expand, noise, scalars
 from .field import Field, as_field
@@ -30,7 +25,6 @@ from .flow import SeriesFlow
 from .printing import LATEX, TEXT, equation_text, term_text, with_plain_time
 from .record import record
 from .series import (
-    GRADIENT,
     ONE,
     VELOCITY,
     ZERO,
@@ -41,7 +35,7 @@ from .series import (
     replace_atoms,
     t,
 )
-from .tableau import CURRENT, Recording, Tableau
+from .tableau import Recording, Tableau
 
 # A transient this small no longer shows in a comparison with the iterates.
 _INVISIBLE = 1e-8
@@ -308,84 +302,31 @@ class SymbolicEquation(Equation):
             starts_at_zero=parts.starts_at_zero,
         )
 
-    def _right_side(self) -> Series[Expr]:
-        """Of the reduced equation."""
+    def _facts(self) -> noise.Facts:
+        transient = self.transient(_BELOW_ROUNDING)  # It refuses free symbols.
         highest = (0, path_term(self.order))
-        return {key: -c for key, c in self.reduced()._series.items() if key != highest}
-
-    @property
-    def _is_descent(self) -> bool:
-        later = self._recording.later
-        return (
-            later.points == [{CURRENT: ONE}] and not later.memory and not self._reads_k
-        )
-
-    def _loss_weights(self, step: ScalarLike) -> tuple[LossWeights, Expr, Expr]:
-        """As numbers, and as expressions, of which the second lacks its factor γ."""
-        self.transient()  # Refuses free symbols.
-        right = self._right_side()
-        of_value = -right[0, GRADIENT]
-        of_square = -right.get((1, noise.HESSIAN_ON_GRADIENT), ZERO) / 2
-        number = float(of_square) * step if self.resolution else None
-        return (
-            LossWeights(as_hyperparameter(float(of_value)), as_hyperparameter(number)),
-            of_value,
-            of_square,
+        reduced = self.reduced()._series
+        return noise.Facts(
+            label=self._label,
+            right={key: -c for key, c in reduced.items() if key != highest},
+            tableau=self._recording.later,
+            resolution=self.resolution,
+            root=self.root,
+            order=self.order,
+            reads_k=self._reads_k,
+            is_singular=self.is_singular,
+            transient=transient,
         )
 
     def _sde(self, step: ScalarLike) -> SDE:
-        flow, later = self.flow(step), self._recording.later
         if self.method is not None:
+            self.transient()  # It refuses free symbols.
             return sde_of_step(self.method, self.resolution, step, self._reads_k)
-        if len(later.points) != 1:
-            raise no_sde(
-                self._label, "it has a memory, and takes several gradients a step"
-            )
-        right = self._right_side()
-        smeared = ZERO
-        if self.resolution and self.root == 1 and later.memory:
-            if self._reads_k:
-                raise no_sde(
-                    self._label,
-                    "its momentum changes with k, which needs the `resolution` 0",
-                )
-            steps = self.transient(_BELOW_ROUNDING) + len(later.memory) + 1
-            smeared = right[0, GRADIENT] ** 2 * noise.smearing(later, steps)
-        return LinearSDE(
-            flow=flow,
-            delta=flow.delta,
-            resolution=self.resolution,
-            formula=noise.sde_formula(right, self.root, smeared),
-            smearing=None
-            if smeared == 0
-            else as_hyperparameter(float(smeared) * flow.delta),
-            descent=self._loss_weights(step)[0] if self._is_descent else None,
-            starts_early=self.order == 2
-            and self.resolution == 1
-            and not self.is_singular,
-        )
+        return noise.linear_sde(self._facts(), self.flow(step), step)
 
     def modified_loss(self, f: Problem, step: ScalarLike) -> ModifiedLoss:
-        f = as_problem(f)
-        known = {(0, GRADIENT), (1, noise.HESSIAN_ON_GRADIENT)}
-        right = self._right_side()
-        if not f.is_objective:
-            raise no_loss("the field of a game or an operator is no gradient")
-        if self.order == 2:
-            raise no_loss("it has inertia, and so is no gradient flow")
-        if any(c.has(t) for c in right.values()):
-            raise no_loss("it changes with the time")
-        if not right.keys() <= known:
-            raise no_loss("past `resolution` 1 its terms are no gradient in general")
-        if isinstance(f, Minibatch) and len(self._recording.later.points) != 1:
-            raise no_loss("on batches, a step with several gradients has another mean")
-        if isinstance(f, Minibatch) and is_reshuffled(f):
-            if not self._is_descent:
-                raise no_loss("on shuffled rows, only plain descent has a known one")
-            check_whole_batches(f.num_rows, f.batch_size)
-        weights, of_value, of_square = self._loss_weights(as_positive("step", step))
-        return ModifiedLoss(
-            f, weights, noise.loss_formula(of_value, of_square, is_reshuffled(f))
+        return noise.modified_loss(
+            self._facts(), as_problem(f), as_positive("step", step)
         )
 
     def latex(self) -> str:

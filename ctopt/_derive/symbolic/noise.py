@@ -6,18 +6,66 @@ from typing import NamedTuple
 import sympy
 from sympy import Expr
 
-from ..._flow.sde import Formula
+from ..._core.inputs import as_hyperparameter
+from ..._core.types import ScalarLike
+from ..._problem.base import AbstractProblem
+from ..._problem.minibatch import Minibatch
+from ..errors import no_loss, no_sde
+from ..stochastic.linear import LinearSDE
+from ..stochastic.modified_loss import (
+    LossWeights,
+    ModifiedLoss,
+    check_whole_batches,
+    is_reshuffled,
+)
 from . import scalars
-from .printing import LATEX, TEXT, Style, sum_text, term_text, weight_of
-from .series import GRADIENT, VELOCITY, ZERO, Series, Term, field_term, replace_atoms
+from .flow import SeriesFlow
+from .noise_printing import loss_formula, sde_formula
+from .series import GRADIENT, HESSIAN_ON_GRADIENT, ONE, ZERO, Series, replace_atoms, t
 from .tableau import CURRENT, NEXT, Row, Slot, Tableau
 
-HESSIAN_ON_GRADIENT = field_term(GRADIENT)
 _TINY_STEP = 1e-12
 _EXACT_WITHIN = 1e-9
 
 
-def smearing(tableau: Tableau[Expr], num_steps: int) -> Expr:
+class Facts(NamedTuple):
+    """Of a recurrence and its equation."""
+
+    label: str
+    right: Series[Expr]  # The right side of the reduced equation.
+    tableau: Tableau[Expr]
+    resolution: int
+    root: int
+    order: int
+    reads_k: bool
+    is_singular: bool
+    transient: int
+
+    @property
+    def takes_one_gradient(self) -> bool:
+        return len(self.tableau.points) == 1
+
+    @property
+    def is_descent(self) -> bool:
+        is_at_iterate = self.tableau.points == [{CURRENT: ONE}]
+        return is_at_iterate and not self.tableau.memory and not self.reads_k
+
+    @property
+    def speed(self) -> Expr:
+        """The modified loss's factor of f."""
+        return -self.right[0, GRADIENT]
+
+    @property
+    def penalty(self) -> Expr:
+        """And that of the step times the gradient's squared norm."""
+        return -self.right.get((1, HESSIAN_ON_GRADIENT), ZERO) / 2
+
+    def loss_weights(self, step: ScalarLike) -> LossWeights:
+        of_square = float(self.penalty) * step if self.resolution else None
+        return LossWeights(*map(as_hyperparameter, (float(self.speed), of_square)))  # pyright: ignore[reportArgumentType]
+
+
+def _smearing(tableau: Tableau[Expr], num_steps: int) -> Expr:
     """Σ Sₘ(Sₘ − 1), where Sₘ is the share of a gradient's effect after m steps.
 
     It is how much sooner, in steps, the noise's variance arrives than its mean would.
@@ -38,77 +86,44 @@ def smearing(tableau: Tableau[Expr], num_steps: int) -> Expr:
     return sympy.nsimplify(total, tolerance=_EXACT_WITHIN, rational=True)
 
 
-class _Names(NamedTuple):
-    differential: str
-    noise: str
-    noise_jacobian: str
-    time: str
-    bracket: str
-
-
-_NAMES = {
-    TEXT: _Names("d", "dN", "∇(dN)", "dt", "({})"),
-    LATEX: _Names("d", "dN", r"\nabla(dN)\,", r"\,dt", r"\left({}\right)"),
-}
-
-
-def _response(term: Term, style: Style) -> list[str]:
-    """What becomes of a term when the noise is added to the gradient."""
-    names = _NAMES[style]
-    if not term.is_field:
-        return []
-    if term == GRADIENT:
-        return [names.noise]
-    (argument,) = term.arguments
-    inner = [
-        style.higher_gradient(2) + style.times + x for x in _response(argument, style)
-    ]
-    return [*inner, names.noise_jacobian + term_text(argument, style)]
-
-
-def _sde_text(right: Series[Expr], root: int, smeared: Expr, style: Style) -> str:
-    names = _NAMES[style]
-    drift = []
-    noise = []
-    for (power, term), coefficient in sorted(right.items(), key=lambda x: x[0]):
-        drift.append(
-            (weight_of(power, coefficient, root, style), term_text(term, style))
-        )
-        extras = (-smeared, smeared) if term == HESSIAN_ON_GRADIENT else (0, 0)
-        for text, extra in zip(_response(term, style), extras, strict=False):
-            noise.append((weight_of(power, coefficient + extra, root, style), text))
-    drift_text = sum_text(drift, style)
-    if len(drift) > 1:
-        drift_text = names.bracket.format(drift_text)
-    moving = term_text(VELOCITY, style) if root == 2 else "X"
-    right_side = sum_text([(sympy.S.One, drift_text + names.time), *noise], style)
-    return f"{names.differential}{moving} = {right_side}"
-
-
-def sde_formula(right: Series[Expr], root: int, smeared: Expr) -> Formula:
-    """`right` is the right side of the reduced equation."""
-    text, latex = (_sde_text(right, root, smeared, style) for style in (TEXT, LATEX))
-    scale, tex_scale = ("γ", r"\gamma") if root == 1 else ("√γ", r"\sqrt{\gamma}")
-    return Formula(
-        text=f"{text},  δ = {scale},\nwhere dN has the covariance δ·C(X)dt, and C is "
-        "that of a batch's gradient (Itô)",
-        latex=rf"{latex}, \quad \operatorname{{Cov}}(dN) = \delta\,C(X)\,dt, \quad "
-        rf"\delta = {tex_scale}",
+def linear_sde(facts: Facts, flow: SeriesFlow, step: ScalarLike) -> LinearSDE:
+    if not facts.takes_one_gradient:
+        raise no_sde(facts.label, "it has a memory, and takes several gradients a step")
+    memory = facts.tableau.memory
+    smeared = ZERO
+    if facts.resolution and facts.order == 1 and memory:
+        if facts.reads_k:
+            reason = "its momentum changes with k, which needs the `resolution` 0"
+            raise no_sde(facts.label, reason)
+        num_steps = facts.transient + len(memory) + 1
+        smeared = facts.speed**2 * _smearing(facts.tableau, num_steps)
+    return LinearSDE(
+        flow=flow,
+        delta=flow.delta,
+        resolution=facts.resolution,
+        formula=sde_formula(facts.right, facts.root, smeared),
+        smearing=as_hyperparameter(float(smeared) * flow.delta) if smeared else None,
+        descent=facts.loss_weights(step) if facts.is_descent else None,
+        starts_early=facts.order == 2
+        and facts.resolution == 1
+        and not facts.is_singular,
     )
 
 
-def loss_formula(of_value: Expr, of_square: Expr, is_reshuffled: bool) -> Formula:
-    """The second weight is that of the step times the gradient's squared norm."""
-
-    def written(style: Style, value: str, square: str, variance: str) -> str:
-        if is_reshuffled:
-            square = _NAMES[style].bracket.format(f"{square} + {variance}")
-        summands = [(weight_of(0, of_value, 1, style), value)]
-        if of_square != ZERO:
-            summands.append((weight_of(1, of_square, 1, style), square))
-        return sum_text(summands, style)
-
-    return Formula(
-        text=written(TEXT, "f(w)", "‖∇f(w)‖²", "tr C(w)"),
-        latex=written(LATEX, "f(w)", r"\|\nabla f(w)\|^2", r"\operatorname{tr} C(w)"),
-    )
+def modified_loss(facts: Facts, f: AbstractProblem, step: ScalarLike) -> ModifiedLoss:
+    if not f.is_objective:
+        raise no_loss("the field of a game or an operator is no gradient")
+    if facts.order == 2:
+        raise no_loss("it has inertia, and so is no gradient flow")
+    if any(coefficient.has(t) for coefficient in facts.right.values()):
+        raise no_loss("it changes with the time")
+    if not facts.right.keys() <= {(0, GRADIENT), (1, HESSIAN_ON_GRADIENT)}:
+        raise no_loss("past `resolution` 1 its terms are no gradient in general")
+    if isinstance(f, Minibatch) and not facts.takes_one_gradient:
+        raise no_loss("on batches, a step with several gradients has another mean")
+    if isinstance(f, Minibatch) and is_reshuffled(f):
+        if not facts.is_descent:
+            raise no_loss("on shuffled rows, only plain descent has a known one")
+        check_whole_batches(f.num_rows, f.batch_size)
+    formula = loss_formula(facts.speed, facts.penalty, is_reshuffled(f))
+    return ModifiedLoss(f, facts.loss_weights(step), formula)

@@ -57,6 +57,7 @@ ONE: Expr = sympy.S.One
 X = path_term(0)
 VELOCITY = path_term(1)
 GRADIENT = field_term()
+HESSIAN_ON_GRADIENT = field_term(GRADIENT)
 
 
 def replace_atoms[Atom: sympy.Basic](

@@ -8,15 +8,14 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from diffrax import RESULTS
 from jaxtyping import Array, Float
 
-from .._core.compile import Compiler
-from .._core.errors import check_rows_fit
-from .._core.faults import Check, Fault, Outcome, first_fault
-from .._core.legs import Pause, ProgressBar, run_in_legs
-from .._core.tracing import is_past_one_gradient, is_transformed
-from .._core.tree import (
+from ..._core.compile import Compiler
+from ..._core.errors import check_rows_fit
+from ..._core.faults import Check, Fault, Outcome, first_fault
+from ..._core.legs import Pause, ProgressBar, run_in_legs
+from ..._core.tracing import is_past_one_gradient, is_transformed
+from ..._core.tree import (
     bytes_of,
     is_finite,
     repeated,
@@ -26,37 +25,25 @@ from .._core.tree import (
     with_rows_where,
     without_derivatives,
 )
-from .._core.types import (
+from ..._core.types import (
     Count,
-    CountLike,
-    Flag,
     FlagLike,
     Params,
     Rows,
     Scalar,
     ScalarLike,
-    Y,
 )
-from .._flow.sde import SDE
-from .._problem.divergence import Baseline
-from .._problem.sampling import Noise, Seed, branch
-from .._solver.splitting import Splitting
-from .adaptive.result import FlowResult
-from .adaptive.segment import checkpointed, row_times
-from .flow_state import NO_ATOL, FlowState, Tolerances
-from .progress import progress_meter
-from .setup import UNTIL_IS_NAN, Setup
+from ..._flow.sde import SDE
+from ..._problem.divergence import Baseline
+from ..._problem.sampling import Noise, Seed, branch
+from ..._solver.splitting import Splitting
+from ..adaptive.result import FlowResult
+from ..adaptive.segment import checkpointed, row_times
+from ..flow_state import NO_ATOL, FlowState, Tolerances
+from ..progress import progress_meter
+from ..setup import UNTIL_IS_NAN, Setup
+from .controller import FIRST_SHARE, Controller, Pace, longest_step
 
-# By resolution: the steps between two iterates. They leave about a tenth of the
-# equation's own error, or less.
-_SUBSTEPS = (2, 3)
-# The step follows the last one's coarseness. None is rejected, as that would bias the
-# noise, so the first is short.
-_COARSEST = 0.2
-_MOST_CHANGE = 4
-_FIRST_SHARE = 1 / 16
-_LEAST_SHARE = 1 / 256
-_ROUNDING = 1e-3  # In steps.
 _STEPS_A_REFRESH = 20
 
 _DIVERGED = Fault(
@@ -88,19 +75,11 @@ class SdePlan(NamedTuple):
     shows_bar: bool = False
 
 
-class _Pace(NamedTuple):
-    """The controller's state."""
-
-    h: Scalar
-    steps: Count
-    has_stopped: Flag
-
-
 class _Run(NamedTuple):
     """A run that is under way. Each leg takes one and hands back a later one."""
 
     state: FlowState
-    pace: _Pace
+    pace: Pace
     start: Scalar  # From which the time is counted.
     elapsed: Scalar
     ts: Float[Array, " rows"]
@@ -114,57 +93,6 @@ class _Leg(NamedTuple):
     pause: Pause
 
 
-def _longest_step(sde: SDE, like: Scalar) -> Scalar:
-    delta = jnp.asarray(without_derivatives(sde.delta), like.dtype)
-    return delta / _SUBSTEPS[sde.resolution]
-
-
-class _Controller(diffrax.AbstractStepSizeController):
-    """It ends steps on each row, and halts for `until` or when its steps are spent."""
-
-    setup: Setup
-    first: _Pace
-    start: Scalar
-    landings: Float[Array, " rows"]
-    longest: Scalar
-    last_step: Count
-
-    def wrap(self, direction: CountLike) -> "_Controller":
-        return self
-
-    def _next_time(self, t: Scalar, h: Scalar) -> Scalar:
-        goal = jnp.where(self.landings > t, self.landings, self.landings[-1]).min()
-        count = jnp.ceil(jax.lax.stop_gradient(goal - t) / h - _ROUNDING)
-        return jnp.where(count > 1, t + (goal - t) / jnp.maximum(count, 1), goal)
-
-    def init(
-        self, terms: object, t0: Scalar, *args: object, **kwargs: object
-    ) -> tuple[Scalar, _Pace]:
-        return self._next_time(t0, self.first.h), self.first
-
-    def adapt_step_size(
-        self,
-        t0: Scalar,
-        t1: Scalar,
-        y0: Y,
-        y1_candidate: Y,
-        args: object,
-        y_error: Scalar,
-        error_order: object,
-        controller_state: _Pace,
-    ) -> tuple[bool, Scalar, Scalar, bool, _Pace, RESULTS]:
-        old = controller_state
-        wanted = jax.lax.stop_gradient((t1 - t0) * _COARSEST / y_error)
-        h = jnp.clip(wanted, old.h / _MOST_CHANGE, old.h * _MOST_CHANGE)
-        h = jnp.clip(h, _LEAST_SHARE * self.longest, self.longest)
-        signal = self.setup.signal(self.start + t1, self.start + t1, y1_candidate)
-        has_stopped = old.has_stopped if signal is None else ~(signal >= 0)
-        pace = _Pace(h, old.steps + 1, has_stopped)
-        halts = has_stopped | (pace.steps >= self.last_step) | ~is_finite(y1_candidate)
-        result = RESULTS.where(halts, RESULTS.max_steps_reached, RESULTS.successful)
-        return True, t1, self._next_time(t1, h), False, pace, result
-
-
 def _first_state(plan: SdePlan, start: SdeStart) -> tuple[FlowState, list[Check]]:
     setup, t0 = plan.setup, start.t0
     y = plan.sde.start(t0, start.w, start.v, setup.problem, branch(start.seed, 0))
@@ -172,7 +100,7 @@ def _first_state(plan: SdePlan, start: SdeStart) -> tuple[FlowState, list[Check]
     none = Tolerances(jnp.zeros_like(t0), jnp.full_like(t0, NO_ATOL), jnp.bool_(False))
     state = dataclasses.replace(
         FlowState.at(t0, y, none, baseline),
-        h=_FIRST_SHARE * _longest_step(plan.sde, t0),
+        h=FIRST_SHARE * longest_step(plan.sde, t0),
         work=None,
         noise=Noise(branch(start.seed, 1)),
     )
@@ -193,7 +121,7 @@ def _open(plan: SdePlan, origin: SdeStart | FlowState, checks: Sequence[Check]) 
     has_stopped = jnp.bool_(False) if signal is None else ~(signal >= 0)
     return _Run(
         state=state,
-        pace=_Pace(state.h, steps=jnp.int32(0), has_stopped=has_stopped),
+        pace=Pace(state.h, steps=jnp.int32(0), has_stopped=has_stopped),
         start=state.t,
         elapsed=jnp.zeros_like(state.t),
         ts=ts,
@@ -209,12 +137,12 @@ def _solve(
     setup, state = plan.setup, run.state
     assert state.noise is not None
     left = plan.max_steps - run.pace.steps
-    controller = _Controller(
+    controller = Controller(
         setup=without_derivatives(setup),
         first=run.pace,
         start=run.start,
         landings=landings,
-        longest=_longest_step(plan.sde, run.start),
+        longest=longest_step(plan.sde, run.start),
         last_step=run.pace.steps
         + (left if budget is None else jnp.minimum(budget, left)),
     )
@@ -280,7 +208,7 @@ def _advance(plan: SdePlan, run: _Run, budget: Count | None) -> _Leg:
     solution = _solve(plan, run, landings, budget)
     assert solution.ts is not None and solution.ys is not None
     elapsed, y = row((solution.ts[0], solution.ys[0]), 0)
-    pace: _Pace = solution.controller_state  # pyright: ignore[reportAssignmentType]
+    pace: Pace = solution.controller_state  # pyright: ignore[reportAssignmentType]
     t = jnp.where(elapsed == span, plan.t1, run.start + elapsed)
     state = dataclasses.replace(
         run.state,
