@@ -24,12 +24,12 @@ from .base import AbstractProblem
 from .curvature import NewtonStep
 
 _RAYS = 9
-_RADII = np.geomspace(1e-3, 1, 7)
+_RADII = np.geomspace(1e-3, 1e2, 16)  # Times the size of the start or the end.
 _ROUNDINGS = 30
 # What is left to gain on the way to a minimizer is at most so many Newton steps' worth.
 _NEWTON_GAINS = 10
 # Unlike noise, a true fall grows by this factor or more from one radius to the next.
-_STEEPENING = 3
+_STEEPENING = 2
 
 
 def _falls_first(
@@ -46,14 +46,14 @@ def has_way_down(
 ) -> Flag:
     """It looks along Newton's step, and along some rays among the inert coordinates."""
     dtype = dtype_of(w)
-    if_inert = lambda is_inert, x: jnp.where(is_inert, jnp.sign(x), 0)
+    if_inert = lambda is_inert, x: jnp.where(is_inert, x, 0)
     among_inert = lambda ray: jax.tree.map(if_inert, newton.is_inert, ray)
     rays = jax.vmap(among_inert)(scatter_like(repeated(w, _RAYS)))
     length = largest(newton.step)
     onward = combine((-1 / jnp.where(length > 0, length, 1), newton.step))
     rays = with_row(rays, 0, onward)
-    # Inert coordinates add no noise, and a fall from a plateau may level off at once.
-    steepenings = jnp.zeros(_RAYS, dtype).at[0].set(_STEEPENING)
+    # Inert coordinates add no noise, so among them any fall counts.
+    steepenings = jnp.full(_RAYS, -jnp.inf, dtype).at[0].set(_STEEPENING)
 
     here = problem(w)
     noise = _ROUNDINGS * float(jnp.finfo(here.dtype).eps) * abs(here)

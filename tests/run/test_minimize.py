@@ -314,8 +314,10 @@ def test_a_flat_valley_across_the_axes_from_far_away():
         (lambda w: w[0] ** 2 + w[1] ** 3, [1, 0]),
         (lambda w: (w[0] - 1) ** 2 + (w[1] - 1) ** 3, [0, 1]),
         (lambda w: (w[0] - 1) ** 2 + (jnp.tanh(w[1]) - 0.3) ** 2, [0, 10]),
+        (lambda w: (w[0] - 1) ** 2 - jnp.expm1(-((w[1] - 12) ** 2)), [0, 0]),
+        (lambda w: (w[0] ** 4 - w[1] ** 4 - 1) ** 2, [0, 0]),
     ],
-    ids=["at zero", "elsewhere", "saturated"],
+    ids=["at zero", "elsewhere", "saturated", "far well", "difference"],
 )
 def test_a_coordinate_without_slope_or_curvature_may_still_lead_down(f, w0):
     assert not ctopt.minimize(DESCENT, f, np.float32(w0), throw=False).ok
