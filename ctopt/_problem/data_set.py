@@ -16,6 +16,7 @@ from .._core.tree import (
     dot,
     dtype_of,
     largest,
+    row,
     subtract,
     without_derivatives,
     zeros_like,
@@ -23,7 +24,7 @@ from .._core.tree import (
 from .._core.types import CountLike, Flag, Params, Rows, Scalar
 from .base import AbstractProblem
 from .loss import BatchLoss, Draw, ModelState
-from .sampling import Noise, Sampling, branch, rows_of_batch
+from .sampling import Noise, Sampling, branch, in_random_order, rows_of_batch
 
 # The whole data set is taken in chunks whose intermediate values fit into this.
 CHUNK_BYTES = 2**26
@@ -77,10 +78,16 @@ class DataSet(AbstractProblem):
         return (n - size) / (size * max(n - 1, 1))
 
     def _draws(self, first_row: CountLike, count: int, size: int) -> Draw:
-        """So many batches of one size, which follow one another in the data."""
+        """So many batches of one size, which follow one another."""
 
         def cut(x: Array) -> Array:
-            rows = jax.lax.dynamic_slice_in_dim(x, first_row, count * size)
+            if self.state is None:
+                rows = jax.lax.dynamic_slice_in_dim(x, first_row, count * size)
+            else:  # A batch norm needs a fair sample, even of sorted data.
+                places = jnp.int32(first_row) + jnp.arange(count * size, dtype="int32")
+                rows = x[
+                    in_random_order(places, jnp.asarray(_FIXED_SEED), self.num_rows)
+                ]
             return rows.reshape(count, size, *x.shape[1:])
 
         seeds = None
@@ -119,22 +126,18 @@ class DataSet(AbstractProblem):
         return _sum_in_chunks(part, self.num_rows, loss.bytes_a_draw(w))
 
     def is_mean_of_rows(self, w: Params) -> Flag:
-        """Whether a batch's value and gradient are those of its rows, on average."""
+        """Whether the value and the gradient are those of single rows, on average."""
         w, data = without_derivatives((w, self))
-        whole = data.batch(Noise(jnp.asarray(_FIXED_SEED)), 0)
-        rows = Draw(jax.tree.map(lambda x: x[:, None], whole.draw.batch), None, None)
-        weights = jnp.full(self.batch_size, 1 / self.batch_size, dtype_of(w))
-        first = jnp.zeros_like(weights).at[0].set(1)
+        rows = dataclasses.replace(data, piece_size=1)
+        first = dataclasses.replace(rows, data=row(data.data, slice(1)))
 
-        def agrees(of_batch: PyTree[Array], weighted: Callable[..., PyTree]) -> Flag:
-            mean, one = (weighted(data.losses[1], w, rows, x) for x in (weights, first))
+        def agrees(read: Callable[[DataSet, Params], PyTree[Array]]) -> Flag:
+            mean = read(rows, w)
             # One row tells the size of what cancels in the mean.
-            allowed = _SAME * largest((mean, one))
-            return ~(largest(subtract(of_batch, mean)) > allowed)
+            allowed = _SAME * largest((mean, read(first, w)))
+            return ~(largest(subtract(read(data, w), mean)) > allowed)
 
-        return agrees(whole.value(w), BatchLoss.weighted_value) & agrees(
-            whole.gradient(w), BatchLoss.weighted_gradient
-        )
+        return agrees(DataSet.value) & agrees(DataSet.gradient)
 
     def gradient_variance(self, w: Params, mean: Params) -> Scalar:
         """The trace of a batch gradient's covariance. It needs the loss on one row."""

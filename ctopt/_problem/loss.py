@@ -59,6 +59,11 @@ def _call(loss: Loss, fixed: Model, w: Params, draw: Draw) -> tuple[Scalar, Mode
         extras[str(key_parameter(loss, has_state))] = as_key(draw.seed)
     with calling_user_code("the loss"):
         result = without_jit(loss)(as_model(w, fixed), draw.batch, **extras)
+    if not has_state and isinstance(result, tuple):
+        raise ValueError(
+            "The loss must return one number. Keep other results with `save`, or give "
+            "`Minibatch` a `state` if the second is one."
+        )
     if not has_state:
         return as_value(result), None
     if not (isinstance(result, tuple) and len(result) == 2):

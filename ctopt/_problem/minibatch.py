@@ -1,5 +1,6 @@
 """A loss over the rows of a data set, of which each step sees a few."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import ClassVar, get_args
 
@@ -26,10 +27,19 @@ def _as_column(x: PyTree) -> Array:
     if isinstance(x, jax.Array):
         return x
     array = as_array(x)
+    if array.dtype.kind == "O":  # Such as a table of numbers and truth values.
+        with contextlib.suppress(TypeError, ValueError):
+            array = array.astype(float)
     if array.dtype.kind not in "fiubcV":
         raise TypeError(
             f"`data` must hold numbers, but a {type(x).__name__} in it has the dtype "
             f"{array.dtype}. Encode labels as integers."
+        )
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.dtype.kind in "iu" and not np.array_equal(array.astype(narrow), array):
+        raise ValueError(
+            "`data` has integers that don't fit into JAX's 32 bits. Scale them, or use "
+            "`jax.config.update('jax_enable_x64', True)`."
         )
     return jnp.asarray(array)
 

@@ -100,6 +100,13 @@ def _epoch_and_place(k: Count, n: int, size: int) -> tuple[Count, Count]:
     return laps * size + guess + correction, place
 
 
+def in_random_order(
+    places: Int[Array, " size"], seed: Seed, n: int
+) -> Int[Array, " size"]:
+    """The rows at these places, in one order of all n."""
+    return _permuted(places.astype("uint32"), (seed[0], seed[1]), n).astype("int32")
+
+
 def rows_of_batch(
     sampling: Sampling, seed: Seed, k: CountLike, n: int, size: int
 ) -> Int[Array, " size"]:
@@ -108,9 +115,7 @@ def rows_of_batch(
     places = jnp.arange(size, dtype="int32")
     if sampling == "replace" or (sampling == "subset" and size == 1):
         return _below(_branch(_branch(pair, k), places), n).astype("int32")
-    order = lambda number, places: _permuted(
-        places.astype("uint32"), _branch(pair, number), n
-    ).astype("int32")
+    order = lambda number, places: in_random_order(places, branch(seed, number), n)
     if sampling == "subset":
         return order(k, places)
     epoch, first = _epoch_and_place(k, n, size)
