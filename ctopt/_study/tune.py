@@ -16,9 +16,10 @@ from .._core.compile import Compiler, signature
 from .._core.inputs import as_count, as_positive, as_start
 from .._core.program import Program, trace
 from .._core.tree import combine, is_finite
-from .._core.types import Flag, Model, Scalar, ScalarLike
+from .._core.types import Count, Flag, Model, Scalar, ScalarLike
 from .._method.method import Method, as_method
 from .._problem.base import Problem
+from .._problem.sampling import as_key, branch, seed_for_batches
 from .._problem.snapshot import ProblemSnapshot, snapshot_problem
 from .._recurrence.optax_step import as_optax_needs
 from .._run.iterate import iterate
@@ -32,6 +33,8 @@ type _Change = list[Array]
 
 # A coefficient that may change sign moves this far where a positive one grows e-fold.
 _ADDITIVE_SCALE = 0.25
+_KEYS_TO_LEARN = 4
+_KEYS_TO_JUDGE = 16
 _ADAM_B2 = 0.99
 
 
@@ -112,14 +115,22 @@ def _adam() -> "optax.GradientTransformation":
     return optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=_ADAM_B2))
 
 
-def _start_adam(score: Program[Scalar], change: _Change) -> PyTree[Array]:
+class _Scores(NamedTuple):
+    to_learn: Program[Scalar]  # Of a change, at the trial with some number.
+    # With noise, on batches that it does not learn from, or it would fit their noise.
+    to_judge: Program[Scalar] | None
+
+
+def _start_adam(scores: _Scores, change: _Change) -> PyTree[Array]:
     return _adam().init(change)
 
 
 def _try(
-    score: Program[Scalar], change: _Change, state: PyTree[Array], rate: Scalar
+    scores: _Scores, change: _Change, state: PyTree[Array], rate: Scalar, number: Count
 ) -> _Trial:
-    loss, slope = jax.value_and_grad(score)(change)
+    loss, slope = jax.value_and_grad(scores.to_learn)(change, number)
+    if scores.to_judge is not None:
+        loss = scores.to_judge(change)
     with as_optax_needs():
         direction, state = _adam().update(slope, state)
     return _Trial(
@@ -154,7 +165,8 @@ def tune(
         step: the step to start from.
         num_steps: the length of each run.
         t0: the time at the start of each run.
-        key: for `Minibatch` objectives. All trials see the same batches.
+        key: for `Minibatch` objectives. Each trial learns from fresh batches, and is
+            scored by its mean over `jax.random.split(key, 16)`.
         trials: how many settings to try.
         learning_rate: Adam's first step, as a relative change of a coefficient.
         loss: another way to score a run, from its first and last rows.
@@ -182,31 +194,33 @@ def tune(
     arrays, layout = jax.tree.flatten(eqx.filter(start, eqx.is_inexact_array))
     setting_at = lambda change: _moved(start, layout.unflatten(change))
 
-    def mean_score(change: _Change) -> Scalar:
+    def mean_score(change: _Change, key: Array | None) -> Scalar:
         method, step = setting_at(change)
 
-        def score(f: ProblemSnapshot, key: Array | None) -> Scalar:
-            path = iterate(
-                method,
-                f,
-                w0,
-                step,
-                num_steps,
-                t0=t0,
-                key=key,
-                every=num_steps,
-                throw=False,
-            )
+        def score(f: ProblemSnapshot) -> Scalar:
+            options = {"t0": t0, "key": key, "every": num_steps, "throw": False}
+            path = iterate(method, f, w0, step, num_steps, **options)
             return jnp.where(path.ok, loss(path), jnp.inf)
 
-        keys = lambda size: None if key is None else jax.random.split(key, size)
-        scores = [
-            eqx.filter_vmap(score, axis_size=size)(f, keys(size)) for f, size in groups
-        ]
+        scores = [eqx.filter_vmap(score, axis_size=size)(f) for f, size in groups]
         return jnp.concatenate(scores).mean()
 
+    def over_keys(change: _Change, key: Array, count: int) -> Scalar:
+        return jax.vmap(mean_score, (None, 0))(
+            change, jax.random.split(key, count)
+        ).mean()
+
+    def to_learn(change: _Change, number: Count) -> Scalar:
+        if key is None:
+            return mean_score(change, None)
+        fresh = as_key(branch(seed_for_batches(key), number))
+        return over_keys(change, fresh, _KEYS_TO_LEARN)
+
     change = best = [jnp.zeros_like(x) for x in arrays]
-    compiler = Compiler(trace(mean_score, change))
+    to_judge = None
+    if key is not None:
+        to_judge = trace(lambda change: over_keys(change, key, _KEYS_TO_JUDGE), change)
+    compiler = Compiler(_Scores(trace(to_learn, change, np.int32(0)), to_judge))
     state = fresh_state = compiler.call(_start_adam, change)
     rate = float(learning_rate)
     least = np.inf
@@ -214,7 +228,9 @@ def tune(
     with tqdm(range(trials), unit="trial", disable=not progress) as bar:
         for index in bar:
             fade = 0.5 + 0.5 * np.cos(np.pi * index / trials)
-            trial = compiler.call(_try, change, state, np.float64(rate * fade))
+            trial = compiler.call(
+                _try, change, state, np.float64(rate * fade), np.int32(index)
+            )
             found = float(trial.loss)
             losses.append(found if np.isfinite(found) else np.inf)
             if losses[-1] < least:
