@@ -22,6 +22,7 @@ from .._core.inputs import LARGEST_COUNT, as_array
 from .._core.tree import bytes_of
 from .._core.types import Count, Params, Rows
 from .._core.vectors import as_vector
+from .._flow.base import AbstractFlow
 from .._flow.sde import SDE, snapshot_sde
 from .._method.method import Method, MethodState
 from .._method.within_batch import snapshot_on_batches
@@ -39,6 +40,7 @@ _MOST_ROTATIONS = 32
 # Paths that run in lockstep are kept to about so many bytes, and so many for each bin.
 _BYTES_AT_ONCE = 2**26
 _WIDEST = 32
+_FEWEST_ROUNDS = 4  # So that most of a budget can be spent.
 _RTOL_WITHOUT_NOISE = 1e-11
 
 
@@ -170,21 +172,33 @@ class Ensemble:
         return Sums(*(x / self.rounds for x in self._total))
 
     def grow_to(self, num_samples: int) -> None:
-        while not self.rounds or (
-            self.paths_a_round and self.num_samples < num_samples
-        ):
+        """By whole rounds that fit into so many, and by one at least."""
+        most_rounds = num_samples // self.paths_a_round if self.paths_a_round else 1
+        while self.rounds < max(most_rounds, 1):
             new = self._round(self.rounds)
             self._total = (
                 new if self._total is None else Sums(*map(np.add, self._total, new))
             )
             self.rounds += 1
 
-    @classmethod
-    def _of(cls, paths: _Paths, subject: Subject, seed: Seed, rows: int) -> "Ensemble":
-        each = bytes_a_gradient(subject) + rows * bytes_of(subject.start.w)
-        width = int(
-            np.clip(_BYTES_AT_ONCE // (BINS * paths.group_size * each), 1, _WIDEST)
+
+class Sampler(NamedTuple):
+    """It makes ensembles of paths from one start."""
+
+    subject: Subject
+    t0: float
+    most_samples: int
+
+    def _start(self, step: float) -> MethodStart:
+        start = self.subject.start
+        return MethodStart(
+            start.w, start.v, as_array(self.t0, float), as_array(step, float)
         )
+
+    def _ensemble(self, paths: _Paths, seed: Seed, rows: int) -> Ensemble:
+        each = bytes_a_gradient(self.subject) + rows * bytes_of(self.subject.start.w)
+        at_once = min(_BYTES_AT_ONCE // each, self.most_samples // _FEWEST_ROUNDS)
+        width = int(np.clip(at_once // (BINS * paths.group_size), 1, _WIDEST))
         compiler = Compiler((paths, width))
 
         def one_round(number: int) -> Sums:
@@ -193,45 +207,39 @@ class Ensemble:
                 raise error_for(fault)
             return Sums(*map(np.asarray, sums))
 
-        return cls(one_round, BINS * width * paths.group_size)
+        return Ensemble(one_round, BINS * width * paths.group_size)
 
-    @classmethod
     def of_method(
-        cls,
-        subject: Subject,
-        method: Method,
-        t0: float,
-        step: float,
-        ks: np.ndarray,
-        seed: Seed,
-    ) -> "Ensemble":
-        problem, start = subject
+        self, method: Method, step: float, ks: np.ndarray, seed: Seed
+    ) -> Ensemble:
+        problem, start = self.subject
         snapshot = snapshot_on_batches(method, problem, start, Noise(seed))
-        first = MethodStart(
-            start.w, start.v, as_array(t0, float), as_array(step, float)
+        paths = _MethodPaths(
+            problem, snapshot, self._start(step), as_array(ks, "int32")
         )
-        paths = _MethodPaths(problem, snapshot, first, as_array(ks, "int32"))
-        return cls._of(paths, subject, seed, len(ks))
+        return self._ensemble(paths, seed, len(ks))
 
-    @classmethod
-    def of_sde(
-        cls, subject: Subject, sde: SDE, t0: float, ts: np.ndarray, seed: Seed
-    ) -> "Ensemble":
-        problem, start = subject
-        flow = equation_on(sde, problem, start)
-        if not isinstance(flow, SDE):
-            y = flow.init(as_array(t0, float), start.w, problem, start.v)
-            path = subject.solve(flow, t0, y, ts, _RTOL_WITHOUT_NOISE, LARGEST_COUNT)
-            sums = Sums.of(
-                as_matrix(path.rows), np.asarray(jax.lax.map(problem, path.rows))
-            )
-            scale = 1 if path.outcome.ok else np.nan
-            return cls(lambda _: Sums(*(np.stack([scale * x] * BINS) for x in sums)), 0)
-        first = MethodStart(start.w, start.v, as_array(t0, float), as_array(0.0))
-        paths = _SdePaths(
-            problem, snapshot_sde(sde, problem, start), first, as_array(ts)
+    def _of_flow(self, flow: AbstractFlow, ts: np.ndarray) -> Ensemble:
+        problem, start = self.subject
+        y = flow.init(as_array(self.t0, float), start.w, problem, start.v)
+        path = self.subject.solve(
+            flow, self.t0, y, ts, _RTOL_WITHOUT_NOISE, LARGEST_COUNT
         )
-        return cls._of(paths, subject, seed, len(ts))
+        sums = Sums.of(
+            as_matrix(path.rows), np.asarray(jax.lax.map(problem, path.rows))
+        )
+        scale = 1 if path.outcome.ok else np.nan
+        in_each_bin = Sums(*(np.stack([scale * x] * BINS) for x in sums))
+        return Ensemble(lambda _: in_each_bin, paths_a_round=0)
+
+    def of_sde(self, sde: SDE, ts: np.ndarray, seed: Seed) -> Ensemble:
+        problem, start = self.subject
+        equation = equation_on(sde, problem, start)
+        if not isinstance(equation, SDE):
+            return self._of_flow(equation, ts)
+        snapshot = snapshot_sde(sde, problem, start)
+        paths = _SdePaths(problem, snapshot, self._start(0.0), as_array(ts))
+        return self._ensemble(paths, seed, len(ts))
 
 
 _branch = jax.jit(branch)

@@ -11,7 +11,7 @@ from .._core.types import Model
 from .._derive.equation import Equation
 from .._method.method import Method
 from .._problem.sampling import Seed, branch
-from .ensemble import Ensemble, standard_error
+from .ensemble import Ensemble, Sampler, standard_error
 from .reference import Subject
 from .results import Comparison
 from .table import table
@@ -120,13 +120,14 @@ def compare_weakly(
     delta = equations[-1].delta(step)
     ks = _steps_of_rows(num_steps, steps_an_epoch(subject))
     most = most_samples(subject, num_steps, max_samples)
-    iterates = Ensemble.of_method(subject, method, 0.0, step, ks, branch(seed, 0))
+    sampler = Sampler(subject, 0.0, most)
+    iterates = sampler.of_method(method, step, ks, branch(seed, 0))
     ensembles = {}
     notes = []
     for equation in equations:
         resolution = equation.resolution
         own_seed = branch(seed, 1 + resolution)
-        paths = Ensemble.of_sde(subject, equation.sde(step), 0.0, ks * delta, own_seed)
+        paths = sampler.of_sde(equation.sde(step), ks * delta, own_seed)
         found = sample_until_clear(iterates, paths, most)
         ensembles[resolution] = paths
         if not np.isfinite(paths.sums.value).all():

@@ -26,6 +26,11 @@ class Estimate(NamedTuple):
     def is_clear(self) -> bool:
         return self.value > CLEAR * self.error
 
+    def __str__(self) -> str:
+        if self.value < 2 * self.error:
+            return f"below {self.value + 2 * self.error:.0e}"
+        return f"{self.value:.2e} ± {self.error:.0e}"
+
     def wants_more(self, room: float) -> bool:
         """Whether so many times the samples could make it clear, or more precise."""
         at_most = self.value + 2 * self.error

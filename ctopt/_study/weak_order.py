@@ -11,7 +11,7 @@ from .._derive.equation import Equation
 from .._derive.stochastic.from_moments import MomentSDE
 from .._method.method import Method
 from .._problem.sampling import Seed, branch
-from .ensemble import Ensemble
+from .ensemble import Sampler
 from .order import DIVERGED, EARLY
 from .reference import Subject, derive_from
 from .results import Convergence
@@ -24,12 +24,10 @@ _HIDDEN = "hidden by noise"
 _QUARTERS = np.array([2, 3, 4])
 _MOST_RUNGS = 7
 _POINTS = 3
-# The two slopes between three points may differ by so many standard errors, and by this
-# much more: to stop there, and to give an order at all.
-_STANDARD_ERRORS = 2
+# The two slopes between three points may differ by a standard error and this much
+# more: to stop there, and to give an order at all.
 _STRAIGHT = 0.1
 _NEARLY_STRAIGHT = 0.3
-_LEAST_PRECISE = 0.2  # The order's standard error.
 _LEAST_ORDER = 0.3
 
 _NOISE = "Noise hides the order of {}. Raise `max_samples`, or lengthen `t1`."
@@ -76,7 +74,7 @@ class WeakConvergence(Convergence):
             order = (
                 "none" if x.order is None else f"{x.order:.2f} ± {x.order_error:.2f}"
             )
-            return [*(f"{error:.2e} ± {bar:.0e}" for error, bar in pairs), order]
+            return [*(str(Estimate(*pair)) for pair in pairs), order]
 
         columns = (
             [*(f"{step:.4g}" for step in self.steps), "weak order"],
@@ -115,11 +113,14 @@ def _fit(deltas: list[float], estimates: list[Estimate]) -> _Fit:
     to_slope = (x - x.mean()) / np.sum((x - x.mean()) ** 2)
     to_bend = np.diff(np.diff(np.eye(_POINTS), axis=0) / np.diff(x)[:, None], axis=0)[0]
     order, error = float(to_slope @ y), float(np.linalg.norm(to_slope * noise))
-    bend = abs(to_bend @ y) - _STANDARD_ERRORS * np.linalg.norm(to_bend * noise)
+    bend_error = np.linalg.norm(to_bend * noise)
+    bend = max(abs(to_bend @ y) - bend_error, 0)
+    # A slope that still changes is off by about as much as it does.
+    error = float(np.hypot(error, bend))
     advice = ""
     if bend > _NEARLY_STRAIGHT:
         advice = _NOISE if has_met_noise else _BENT
-    elif error > _LEAST_PRECISE:
+    elif bend_error > _NEARLY_STRAIGHT:
         advice = _NOISE
     elif order < _LEAST_ORDER:
         advice = _FLAT
@@ -175,9 +176,10 @@ class WeakBench(NamedTuple):
                 "Each of `steps` must reach `t1` in a step or an epoch, or more."
             )
         ks = epoch * np.maximum(np.round(epochs * _QUARTERS / _QUARTERS[-1]), 1)
-        iterates = Ensemble.of_method(subject, method, t0, step, ks, branch(seed, 0))
-        paths = Ensemble.of_sde(subject, sde, t0, t0 + ks * delta, branch(seed, 1))
         most = most_samples(subject, int(ks[-1]), self.max_samples)
+        sampler = Sampler(subject, t0, most)
+        iterates = sampler.of_method(method, step, ks, branch(seed, 0))
+        paths = sampler.of_sde(sde, t0 + ks * delta, branch(seed, 1))
         return sample_until_clear(iterates, paths, most), iterates.num_samples
 
     def study(
