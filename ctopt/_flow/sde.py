@@ -21,7 +21,8 @@ from .snapshot import snapshot_flow
 
 NO_MEAN_OF_ROWS = Fault(
     "The loss on a batch is not the mean of the losses on its rows, and this equation "
-    "needs that. Average over the batch in place of a sum, and let no row read another."
+    "needs that. Average over the batch with `mean`, and let no row read another, as a "
+    "sum, a mask's count or a batch norm does."
 )
 
 
@@ -48,6 +49,7 @@ class SDE(Module):
     flow: AbstractFlow  # It reads positions and velocities off the state.
     delta: ScalarLike
     resolution: int = eqx.field(static=True)
+    counts_steps: bool = eqx.field(static=True)  # From k = 0, at t = 0.
     formula: Formula = eqx.field(static=True)
 
     def start(
@@ -62,6 +64,10 @@ class SDE(Module):
     @abc.abstractmethod
     def kick(self, t: Scalar, y: Y, f: ProblemSnapshot, dt: Scalar, seed: Seed) -> Y:
         """The noise of a span dt, less what its two estimates of the drift add."""
+
+    def confined(self, y: Y) -> Y:
+        """The nearest state that the method could be in."""
+        return y
 
     def check(self, w: Params, f: ProblemSnapshot) -> list[Check]:
         return []
@@ -89,6 +95,7 @@ class _TracedSDE(SDE):
     start_program: Program[Y]
     drift_program: Program[Y]
     kick_program: Program[Y]
+    confined_program: Program[Y]
 
     def start(
         self, t0: Scalar, w: Params, v: Params | None, f: ProblemSnapshot, seed: Seed
@@ -100,6 +107,9 @@ class _TracedSDE(SDE):
 
     def kick(self, t: Scalar, y: Y, f: ProblemSnapshot, dt: Scalar, seed: Seed) -> Y:
         return self.kick_program(t, y, f, dt, seed)
+
+    def confined(self, y: Y) -> Y:
+        return self.confined_program(y)
 
 
 def snapshot_sde(sde: SDE, f: ProblemSnapshot, start: Start) -> SDE:
@@ -116,8 +126,10 @@ def snapshot_sde(sde: SDE, f: ProblemSnapshot, start: Start) -> SDE:
             flow=snapshot_flow(sde.flow, f, start),
             delta=sde.delta,
             resolution=sde.resolution,
+            counts_steps=sde.counts_steps,
             formula=sde.formula,
             start_program=first,
             drift_program=trace(method("drift"), t, y, f, seed),
             kick_program=trace(method("kick"), t, y, f, t, seed),
+            confined_program=trace(method("confined"), y),
         )

@@ -52,7 +52,7 @@ class Splitting(AbstractSolver):
         middle = combine((1, y), (0.5, first))
         move = combine((h, self.sde.drift(t + h / 2, middle, f, branch(seed, 1))))
         return _Half(
-            y=combine((1, y), (1, move)),
+            y=self.sde.confined(combine((1, y), (1, move))),
             move=self._size(first),
             error=self._size(subtract(move, first)),
         )
@@ -70,7 +70,7 @@ class Splitting(AbstractSolver):
         t, dt = self.start + t0, t1 - t0
         before = self._half(t, dt / 2, y0, args, branch(solver_state, 0))
         kick = self.sde.kick(t + dt / 2, before.y, args, dt, branch(solver_state, 1))
-        kicked = combine((1, before.y), (self.sign, kick))
+        kicked = self.sde.confined(combine((1, before.y), (self.sign, kick)))
         after = self._half(t + dt / 2, dt / 2, kicked, args, branch(solver_state, 2))
         move = before.move + self._size(kick) + after.move
         coarseness = jnp.nan_to_num((before.error + after.error) / move)

@@ -208,6 +208,17 @@ def test_a_stored_run_goes_on_with_its_batches_keys_and_state():
     close(whole.values, values(np.asarray(whole.ws)) + np.arange(10), 1e-2)
 
 
+def test_statistics_of_batches_on_sorted_rows():
+    centred = lambda w, x, state: (w * jnp.var(x), state)
+    f = ctopt.Minibatch(centred, np.repeat([-1.0, 1.0], 500), 50, state=0.0)
+    assert float(f(1.0)) == pytest.approx(0.98, abs=0.02)
+
+
+def test_integers_that_would_wrap_around_are_refused():
+    with jax.enable_x64(False), pytest.raises(ValueError, match="32 bits"):
+        ctopt.Minibatch(squares, np.arange(7) * 10**9, 2)
+
+
 def test_a_key_is_new_at_each_step():
     f = ctopt.Minibatch(lambda w, _, key: w * jax.random.normal(key), Y, 2)
     moves = np.diff(ctopt.iterate(SGD, f, 0.0, 1.0, 5000, key=KEY).ws)
@@ -221,7 +232,12 @@ def test_a_sweep_over_keys_and_a_tuned_step():
     close(runs[2].values, run(keys[2]).values)
     assert len(ctopt.plot.history(runs).collections) == 1
     tuned = ctopt.tune(SGD, f, W0, 0.01, 10, key=KEY, trials=120)
+    end = lambda key: ctopt.iterate(SGD, f, W0, tuned.step, 10, key=key).gradient_norms[
+        -1
+    ]
     assert tuned.loss < tuned.losses[0] - 0.2
+    assert np.log10(sample(end, 16)).mean() == pytest.approx(tuned.loss)
+    assert np.log10(sample(end, 4000)).mean() == pytest.approx(tuned.loss, abs=0.2)
 
 
 def test_a_second_call_with_optax_compiles_nothing():

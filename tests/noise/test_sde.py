@@ -168,6 +168,14 @@ def test_adam_beside_optax():
     assert spreads(ws).mean() == pytest.approx(spreads(exact).mean(), rel=0.15)
 
 
+@pytest.mark.parametrize("factory", [optax.adam, optax.rmsprop])
+def test_a_gradient_that_is_mostly_zero(factory):
+    f = ctopt.Minibatch(lambda w, x: jnp.mean(x * w**2), np.eye(200)[0], 8)
+    ws = ends(ctopt.from_optax(factory), 1, 0.01, f, 1.0, 1, 200)
+    # No step of either moves w by more than a few times its size.
+    assert ws.min() > 0 and ws.max() < 1.5
+
+
 def test_a_drift_that_is_stiff_at_the_methods_step():
     f = ctopt.Minibatch(lambda w, x: 50 * jnp.mean((w - x) ** 2), [-0.01, 0.01], 1)
     ws = ends(SGD, 0, 0.1, f, 1.0, 0.5, 5000)
@@ -223,6 +231,11 @@ def _loss(method, f=jnp.cosh, resolution=1):
     return ctopt.derive(method, resolution).modified_loss(f, 0.1)
 
 
+def _masked(w, batch):
+    counts = jnp.where(batch[1] == 0, 0.0, 1.0)
+    return counts @ (batch[0] @ w - batch[1]) ** 2 / jnp.maximum(counts.sum(), 1)
+
+
 def _summed(w, batch):
     return jnp.sum((batch[0] @ w - batch[1]) ** 2)
 
@@ -240,6 +253,12 @@ def _summed(w, batch):
             lambda: _run(_sde(ctopt.heavy_ball(0.5)), least_squares("shuffle")),
             "Shuffled",
         ),
+        (lambda: _run(f=ctopt.Minibatch(_masked, (X, Y), 2)), "not the mean"),
+        (
+            lambda: _loss(SGD, ctopt.Minibatch(_summed, (X, Y), 2, "shuffle"))(W0),
+            "not the mean",
+        ),
+        (lambda: _run(_sde(ctopt.from_optax(optax.adam)), t0=0.5), "must be 0"),
         (lambda: _sde(SGD, 2), "0 or 1"),
         (lambda: _sde(ctopt.igahd(0.1)), "several gradients"),
         (lambda: _sde(ctopt.from_optax(lambda s: optax.sgd(s, 0.5))), "heavy_ball"),

@@ -30,12 +30,11 @@ def _along(field: _Field, t: Scalar, y: Y, pace: float, direction: Y) -> tuple[Y
 
 class BatchSDE(SDE):
     method: Method
-    reads_count: bool
 
     def _rate(self, t: Scalar, y: Y, batch: ProblemSnapshot) -> Y:
         h = jnp.asarray(self.delta, dtype_of(y))
         state = self.method.start_at(batch, t, h, y)
-        if self.reads_count:
+        if self.counts_steps:
             state = with_real_count(state, t / h)
         return combine((1 / h, subtract(self.method.advance(batch, state).y, y)))
 
@@ -99,5 +98,5 @@ def sde_of_step(
         resolution=resolution,
         formula=_formula(method.label, resolution),
         method=on_batches,
-        reads_count=reads_count,
+        counts_steps=reads_count,
     )

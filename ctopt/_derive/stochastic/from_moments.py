@@ -7,6 +7,7 @@ Arora (2022).
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -51,9 +52,16 @@ class _WithMoments(AbstractFlow):
         return _State(self.velocity(t, y, f), combine((0, y.moments)))
 
 
+def _least_square(mean: Array, of_mean: Array, of_square: Array) -> Array:
+    """By Cauchy and Schwarz, for two running means with these decays."""
+    overlap = jnp.maximum(1 - of_mean**2 / of_square, 0)
+    return (1 - of_square) * overlap * (mean / (1 - of_mean)) ** 2
+
+
 class MomentSDE(SDE):
     factory: OptaxFactory
     is_square: tuple[bool, ...] = eqx.field(static=True)  # For each moment.
+    is_mean: tuple[bool, ...] = eqx.field(static=True)  # Of the gradient itself.
 
     def _optimizer(self, t: Scalar, w: Params) -> LateOptimizer:
         h = jnp.asarray(self.delta, dtype_of(w))
@@ -70,6 +78,22 @@ class MomentSDE(SDE):
         decays = optimizer.decays(optimizer.anywhere)
         a_step = _State(change, jax.tree.map(relax, moments, y.moments, decays))
         return combine((1 / jnp.asarray(self.delta, t.dtype), a_step))
+
+    def confined(self, y: _State) -> _State:
+        """Or a gradient that is mostly zero could have a mean, and no square."""
+        optimizer = self._optimizer(jnp.zeros((), dtype_of(y)), y.w)
+        pairs = list(zip(y.moments, optimizer.decays(optimizer.anywhere), strict=True))
+
+        def lifted(square: Params, decay: Params) -> Params:
+            square = jax.tree.map(lambda x: jnp.maximum(x, 0), square)
+            for mean, own_decay in itertools.compress(pairs, self.is_mean):
+                least = jax.tree.map(_least_square, mean, own_decay, decay)
+                square = jax.tree.map(jnp.maximum, square, least)
+            return square
+
+        parts = zip(self.is_square, pairs, strict=True)
+        moments = [lifted(*pair) if is_square else pair[0] for is_square, pair in parts]
+        return y._replace(moments=moments)
 
     def start(
         self, t0: Scalar, w: Params, v: Params | None, f: ProblemSnapshot, seed: Seed
@@ -96,14 +120,18 @@ class MomentSDE(SDE):
         return kick._replace(moments=moments)
 
 
-def _find_squares(subject: tuple[OptaxFactory, int], step: Scalar) -> list[Flag]:
-    """Which moments a gradient of either sign makes positive."""
+def _find_kinds(
+    subject: tuple[OptaxFactory, int], step: Scalar
+) -> tuple[list[Flag], list[Flag]]:
+    """Which moments a gradient of either sign makes positive, and which average it."""
     factory, length = subject
     w, g = start_and_push(length)
     optimizer = LateOptimizer(factory, step, w, sweeps=1, k=jnp.zeros(()))
     fed = lambda g: optimizer.update(g, zeros_like(optimizer.first), w)[1]
     is_positive = lambda a, b: jnp.all((a > 0) & (b > 0))
-    return list(map(is_positive, fed(g), fed(-g)))
+    is_mean = lambda moment, decay: jnp.allclose(moment, (1 - decay) * g)
+    decays = optimizer.decays(optimizer.anywhere)
+    return list(map(is_positive, fed(g), fed(-g))), list(map(is_mean, fed(g), decays))
 
 
 def _formula(label: str) -> Formula:
@@ -121,8 +149,8 @@ def sde_of_moments(
 ) -> MomentSDE:
     """`length` is that of a vector that the optimizer takes."""
     with jax.enable_x64(True):
-        found = specialize(_find_squares, (factory, length), STEP)(STEP)
-    is_square = tuple(map(bool, found))
+        found = specialize(_find_kinds, (factory, length), STEP)(STEP)
+    is_square, is_mean = (tuple(map(bool, flags)) for flags in found)
     if not any(is_square):
         raise no_sde(
             label,
@@ -133,7 +161,9 @@ def sde_of_moments(
         flow=_WithMoments(),
         delta=step,
         resolution=resolution,
+        counts_steps=True,
         formula=_formula(label),
         factory=factory,
         is_square=is_square,
+        is_mean=is_mean,
     )

@@ -6,12 +6,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from ..._core.errors import require
 from ..._core.inputs import as_start
 from ..._core.module import Module
 from ..._core.tree import combine, dot
 from ..._core.types import Model, Params, Scalar, ScalarLike
 from ..._flow.base import AbstractFlow
-from ..._flow.sde import Formula
+from ..._flow.sde import NO_MEAN_OF_ROWS, Formula
 from ..._problem.base import AbstractProblem, Problem
 from ..._problem.memo import without_memo
 from ..._problem.minibatch import Minibatch
@@ -51,7 +52,9 @@ class ModifiedLoss(Module):
         if isinstance(self.f, Minibatch) and is_reshuffled(self.f):
             data = self.f.as_it_is(start, other_sizes=[1])
             variance = data.gradient_variance(start.w, g)
-            square += jnp.where(data.is_mean_of_rows(start.w), variance, jnp.nan)
+            is_mean = data.is_mean_of_rows(start.w)
+            require([NO_MEAN_OF_ROWS.when(~is_mean)])
+            square += variance * jnp.where(is_mean, 1, jnp.nan).astype(variance.dtype)
         pairs = zip(self.weights, (value, square.astype(value.dtype)), strict=True)
         return combine(*pairs)  # pyright: ignore[reportArgumentType]
 

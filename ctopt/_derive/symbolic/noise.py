@@ -101,6 +101,7 @@ def linear_sde(facts: Facts, flow: SeriesFlow, step: ScalarLike) -> LinearSDE:
         flow=flow,
         delta=flow.delta,
         resolution=facts.resolution,
+        counts_steps=facts.reads_k,
         formula=sde_formula(facts.right, facts.root, smeared),
         smearing=as_hyperparameter(float(smeared) * flow.delta) if smeared else None,
         descent=facts.loss_weights(step) if facts.is_descent else None,

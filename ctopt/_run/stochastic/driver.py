@@ -46,6 +46,10 @@ from .controller import FIRST_SHARE, Controller, Pace, longest_step
 
 _STEPS_A_REFRESH = 20
 
+_LATE_START = Fault(
+    "This method counts its steps from k = 0, and its SDE's time is k·δ, so `t0` must "
+    "be 0. To go on from a later time, use `ctopt.resume`."
+)
 _DIVERGED = Fault(
     "The path diverged by t = {t}. Check that the method is stable at this step.",
     "diverged",
@@ -105,7 +109,8 @@ def _first_state(plan: SdePlan, start: SdeStart) -> tuple[FlowState, list[Check]
         noise=Noise(branch(start.seed, 1)),
     )
     checks = setup.check_start(start.w, start.v, baseline, t0, plan.t1)
-    return state, [*checks, *plan.sde.check(start.w, setup.problem)]
+    late = _LATE_START.when((t0 != 0) & plan.sde.counts_steps)
+    return state, [late, *checks, *plan.sde.check(start.w, setup.problem)]
 
 
 def _open(plan: SdePlan, origin: SdeStart | FlowState, checks: Sequence[Check]) -> _Run:
