@@ -10,16 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core.tree import (
-    combine,
-    dot,
-    dtype_of,
-    largest,
-    repeated,
-    scatter_like,
-    with_row,
-)
+from .._core.tree import combine, dot, dtype_of, largest, with_row
 from .._core.types import Flag, Params, Scalar
+from .._core.vectors import as_vector
 from .base import AbstractProblem
 from .curvature import NewtonStep
 
@@ -48,7 +41,10 @@ def has_way_down(
     dtype = dtype_of(w)
     if_inert = lambda is_inert, x: jnp.where(is_inert, x, 0)
     among_inert = lambda ray: jax.tree.map(if_inert, newton.is_inert, ray)
-    rays = jax.vmap(among_inert)(scatter_like(repeated(w, _RAYS)))
+    flat, as_tree = as_vector(w)
+    # Independent draws: `scatter_like` repeats a pattern, which misses whole sectors.
+    draws = jax.random.uniform(jax.random.key(0), (_RAYS, flat.size), dtype, -1, 1)
+    rays = jax.vmap(lambda draw: among_inert(as_tree(draw)))(draws)
     length = largest(newton.step)
     onward = combine((-1 / jnp.where(length > 0, length, 1), newton.step))
     rays = with_row(rays, 0, onward)
