@@ -45,7 +45,7 @@ def _past_first_step(
 ) -> PyTree[Array]:
     """The first state, but for any flag that tells of the first step."""
     state = optimizer.init(w)
-    is_flag = lambda leaf: jnp.result_type(leaf).kind == "b"
+    is_flag = lambda leaf: jnp.issubdtype(jnp.result_type(leaf), bool)
     if not any(map(is_flag, jax.tree.leaves(state))):
         return state
     _, later = optimizer.update(w, state, w)
