@@ -138,6 +138,10 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
 
     projections = jax.lax.map(project, jnp.array(views))
     basis, matrix = row(projections, 0)
+    if problem.is_objective:
+        # This gives the step that lowers the objective most. The one that leaves the
+        # least slope would pass over a valley whose curvature is far below the others.
+        matrix = matrix.at[-1].set(0)
 
     left, gains, right = jnp.linalg.svd(matrix, full_matrices=False)
     shares = size * left[0]
@@ -148,20 +152,21 @@ def newton_step(problem: AbstractProblem, w: Params, g: Params) -> NewtonStep:
     # A coordinate at zero has no last digit, but the residuals that it enters have.
     digits = eps * (abs(flat) + jnp.where(is_empty, 0, scales) * _residual(problem, w))
 
-    def rounding_change(probe: Vector) -> tuple[Vector, Scalar]:
-        """How much rounding changes the slope: in all, and in flat directions."""
+    def rounding_change(probe: Vector) -> tuple[Vector, Array, Scalar]:
+        """The slope's noise: by coordinate, by share, and in all flat directions."""
         nearby = flat + _WOBBLE * digits * probe
         there, _ = as_vector(problem.gradient(unravel(nearby)))
         change = scales * (there - jacobian(nearby - flat)) - slope
-        curved = left @ jnp.where(is_curved, basis @ change @ left, 0) @ basis
-        return abs(change), norm(change - curved)
+        of_shares = basis @ change @ left
+        curved = left @ jnp.where(is_curved, of_shares, 0) @ basis
+        return abs(change), abs(of_shares), norm(change - curved)
 
     with full_precision():
         probes = scatter_like(jnp.zeros((_NOISE_SAMPLES, flat.size), flat.dtype))
-        changes, flat_changes = jax.lax.map(rounding_change, probes)
+        changes, share_changes, flat_changes = jax.lax.map(rounding_change, probes)
         noise = _ROUNDINGS * flat_changes.max()
         # Without curvature, a slope is noise, or else leads far away.
-        is_real = is_curved | (abs(shares) > noise)
+        is_real = is_curved | (abs(shares) > _ROUNDINGS * share_changes.max(axis=0))
         lengths = jnp.where(is_real, shares / jnp.maximum(gains, least), 0)
         step = scales * (lengths @ right @ basis[:-1])
         there, _ = as_vector(problem.gradient(unravel(flat - step)))

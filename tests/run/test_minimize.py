@@ -308,6 +308,22 @@ def test_a_flat_valley_across_the_axes_from_far_away():
     assert not run.ok or abs(run.w).max() < 0.02
 
 
+@pytest.mark.parametrize("dtype, curvature", [("float32", 1e-7), ("float64", 1e-9)])
+def test_one_flat_valley_among_many_coordinates(dtype, curvature):
+    n = 60
+    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(n, n)))[0]
+
+    def minimized(least):
+        matrix = np.sqrt(np.r_[least, np.linspace(0.1, 1, n - 1)])[:, None] * axes.T
+        targets = matrix @ axes @ np.r_[10, np.ones(n - 1)]
+        f = ctopt.problems.LeastSquares(matrix.astype(dtype), targets.astype(dtype))
+        return ctopt.minimize(DESCENT, f, np.zeros(n, dtype), throw=False)
+
+    assert minimized(curvature).status == "out of steps"
+    # With no curvature at all, each point of the valley is a minimizer.
+    assert minimized(0).status == "converged"
+
+
 @pytest.mark.parametrize(
     "f, w0",
     [
